@@ -1,0 +1,201 @@
+"""Takes the IR the rest of the way to a context binary, and finds the culprit when that fails."""
+
+import functools
+import hashlib
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import replace
+
+import numpy as np
+
+from hexport.backend import precision
+from hexport.backend.encoding import ChannelEncoding
+from hexport.backend.errors import QnnError, RefusedError
+from hexport.backend.ir import FLOAT, Graph, Node, Tensor
+from hexport.backend.qnn import compiler, worker
+from hexport.backend.qnn.compiler import Compiled, Estimate
+from hexport.backend.qnn.library import library_folder
+from hexport.backend.rewrites import Tuning, legalize, tunings
+from hexport.backend.socs import ESTIMATED_SOCS, Soc, find_soc
+from hexport.backend.specs import Options
+
+_LARGEST_SENT_TO_VALIDATE = 64
+
+
+def _signature(node: Node) -> Hashable:
+    """What QNN's verdict on a node can depend on."""
+
+    def kind(tensor: Tensor) -> Hashable:
+        encoding = tensor.encoding
+        if isinstance(encoding, ChannelEncoding):
+            detail: Hashable = encoding.bits, encoding.axis, encoding.multipliers is None
+        else:
+            detail = encoding and (encoding.bits, encoding.zero_point == 2 ** (encoding.bits - 1))
+        return tensor.shape, tensor.dtype, tensor.data is None, detail
+
+    tensors = [*node.inputs, *node.outputs]
+    return node.op, repr(node.params), *map(kind, tensors), len({t.encoding for t in tensors})
+
+
+@functools.cache
+def _verdicts(*library_and_soc: Hashable) -> dict[Hashable, str | None]:
+    return {}
+
+
+def validator(soc: Soc) -> precision.Validator:
+    verdicts = _verdicts(library_folder(), soc)
+
+    def validate(node: Node) -> str | None:
+        if (key := _signature(node)) not in verdicts:
+            inputs = [
+                replace(t, data=np.empty(0))
+                if t.data is not None and t.size > _LARGEST_SENT_TO_VALIDATE
+                else t
+                for t in node.inputs
+            ]
+            try:
+                verdicts[key] = worker.call(compiler.validate, soc, replace(node, inputs=inputs))
+            except worker.WorkerDiedError as error:
+                return str(error)
+        return verdicts[key]
+
+    return validate
+
+
+def has_fp16(soc: Soc) -> bool:
+    half = precision.HALF
+    return validator(soc)(Node("Relu", [Tensor((1,), half)], [Tensor((1,), half)])) is None
+
+
+def finish(graph: Graph, options: Options, tuning: Tuning | None) -> Graph:
+    """The graph as QNN is to receive it. The one given is left as it is."""
+    graph = graph.copy()
+    if tuning:
+        tuning.apply(graph)
+    legalize(graph)
+    return precision.assign(graph, validator(options.target))
+
+
+def _digest(graphs: dict[str, Graph], options: Options) -> bytes:
+    digest = hashlib.sha256(repr((library_folder(), options.target, options.dlbc)).encode())
+    for name, graph in graphs.items():
+        numbers = {tensor: number for number, tensor in enumerate(graph.tensors())}
+        for tensor in numbers:
+            stored = vars(tensor.encoding).values() if tensor.encoding else ()
+            for part in (name, tensor.name, tensor.shape, tensor.dtype, tensor.data, *stored):
+                is_array = isinstance(part, np.ndarray)
+                digest.update(np.ascontiguousarray(part) if is_array else repr(part).encode())
+        for node in graph.nodes:
+            wiring = [numbers[tensor] for tensor in (*node.inputs, *node.outputs)]
+            digest.update(repr((node.op, wiring, node.params, node.origin)).encode())
+    return digest.digest()
+
+
+class Cache(OrderedDict[bytes, Compiled]):
+    """Spares ExecuTorch's route from compiling a partition both to try it and to keep it."""
+
+
+def compile_graphs(graphs: dict[str, Graph], options: Options, cache: Cache | None = None) -> Compiled:
+    if cache is not None:
+        key = _digest(graphs, options)
+        if key not in cache:
+            cache[key] = compile_graphs(graphs, options)
+        return cache[key]
+    work = sum(len(graph.nodes) / 5 + graph.weight_bytes / 1e6 for graph in graphs.values())
+    arguments = options.target, graphs, options.dlbc
+    timeout = options.compile_timeout or 120 + work
+    return worker.call(compiler.compile_context, *arguments, timeout=timeout)
+
+
+def estimating_soc(soc: Soc) -> Soc:
+    """The chip itself if the compiler has a model of it, or else the nearest that it has."""
+    if soc.name in ESTIMATED_SOCS:
+        return soc
+    nearest = find_soc(ESTIMATED_SOCS[0])
+    return replace(nearest, vtcm_mb=min(nearest.vtcm_mb, soc.vtcm_mb))
+
+
+def estimate(finished: Graph, options: Options) -> Estimate | None:
+    nearest = replace(options, soc=estimating_soc(options.target), vtcm_mb=None)
+    try:
+        return compile_graphs({"forward": finished}, nearest).estimates.get("forward")
+    except QnnError:
+        return None
+
+
+def _candidates(graph: Graph, options: Options) -> list[Tuning | None]:
+    """The forms to try, best first. The plain graph is the last resort."""
+    if not options.rewrites:
+        return [None]
+    if not options.tune:
+        return [Tuning(), None]
+
+    def cost(tuning: Tuning | None) -> tuple[float, float]:
+        try:
+            found = estimate(finish(graph, options, tuning), options)
+        except RefusedError:
+            found = None
+        return (found.uncosted_ops, found.cycles) if found else (np.inf, np.inf)
+
+    return [min([*tunings(graph), None], key=cost), None]
+
+
+def _prefix(graph: Graph, count: int) -> Graph:
+    """The first `count` nodes, with every result that is still to be read as an output."""
+    part = Graph(graph.inputs, [], graph.nodes[:count]).copy()
+    read = {tensor for node in part.nodes for tensor in node.inputs}
+    part.outputs = [t for node in part.nodes for t in node.outputs if t not in read]
+    for index, tensor in enumerate(part.outputs):
+        tensor.name = f"output_{index}"
+    return part
+
+
+def _culprits(graph: Graph, options: Options, error: QnnError) -> dict[str, str]:
+    """Bisect for the first node that the compiler cannot get past, and blame all like it."""
+    source, copy = Tensor((1,), FLOAT, name="input_0"), Tensor((1,), FLOAT, name="output_0")
+    if has_fp16(options.target):  # If nothing compiles, the library is at fault and not a node.
+        trivial = Graph([source], [copy], [Node("Reshape", [source], [copy])])
+        compile_graphs({"forward": trivial}, options)
+    good, bad = 0, len(graph.nodes)
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        try:
+            compile_graphs({"forward": _prefix(graph, middle)}, options)
+            good = middle
+        except QnnError as failure:
+            bad, error = middle, failure
+    guilty = graph.nodes[good]
+    alike = (node for node in graph.nodes if _signature(node) == _signature(guilty))
+    reason = f"Qualcomm's compiler failed on its {guilty.op}: {error}"
+    return {origin: reason for node in alike for origin in graph.origins(node)}
+
+
+def build(
+    graphs: dict[str, Graph], options: Options, cache: Cache | None = None
+) -> tuple[dict[str, Graph], Compiled]:
+    """Compile graphs into one context. Returns their finished forms too.
+
+    Raises RefusedError if some must go to the CPU.
+    """
+    plans = {name: _candidates(graph, options) for name, graph in graphs.items()}
+    *tuned, _ = zip(*plans.values(), strict=True)
+    for choice in tuned:
+        try:
+            forms = zip(graphs.items(), choice, strict=True)
+            finished = {name: finish(graph, options, tuning) for (name, graph), tuning in forms}
+            return finished, compile_graphs(finished, options, cache)
+        except (QnnError, RefusedError):
+            continue
+    finished = {}
+    for name, graph in graphs.items():
+        with RefusedError.within(name):
+            finished[name] = finish(graph, options, None)
+    try:
+        return finished, compile_graphs(finished, options, cache)
+    except QnnError as error:
+        if len(graphs) > 1:
+            for name, graph in graphs.items():
+                build({name: graph}, replace(options, rewrites=False))
+            raise
+        with RefusedError.within(name):
+            raise RefusedError(_culprits(finished[name], options, error)) from None

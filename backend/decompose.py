@@ -1,0 +1,134 @@
+"""Brings an ATen graph into the vocabulary of the lowerings, without tracing it all again."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.export import ExportedProgram, default_decompositions
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from hexport.backend.program import Program, is_random, is_static, results_of
+from hexport.backend.registry import LOWERINGS, Role, aten, lowering_of
+
+_CHECKS = (aten._assert_tensor_metadata.default, aten._assert_async.msg, aten._assert_async.default)
+_SCOPES = (torch.ops.higher_order.wrap_with_set_grad_enabled, torch.ops.higher_order.wrap_with_autocast)
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    table = dict(default_decompositions().materialize())
+    # PyTorch's own table keeps these whole, and only its reference spells them out.
+    for op in (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input):
+        table[op] = decomposition_table[op]
+    return table
+
+
+def _trace(node: Node) -> Graph | None:
+    """The node in smaller operators, or None if PyTorch cannot spell it out."""
+    sources, table = node.all_input_nodes, _decompositions()
+    if node.target not in table or not all(map(is_static, [node, *sources])) or is_random(node):
+        return None
+
+    def run(*tensors: torch.Tensor) -> Any:
+        value_of = dict(zip(sources, tensors, strict=True)).__getitem__
+        return table[node.target](*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
+
+    wanted = {op: rule for op, rule in table.items() if op not in LOWERINGS}
+    values = [source.meta["val"] for source in sources]
+    try:
+        with torch.no_grad(), results_of(node)[0].fake_mode:  # type: ignore[attr-defined]
+            traced = make_fx(run, wanted)(*values)
+            if any(map(_mutates, traced.graph.nodes)):
+                traced = make_fx(torch.func.functionalize(traced), wanted)(*values)
+    except Exception:  # Whatever stopped it, the node stays whole and goes to the CPU.
+        return None
+    steps = [step for step in traced.graph.nodes if step.op not in ("placeholder", "output")]
+    usable = all(s.op == "call_function" and s.target != node.target for s in steps)
+    return traced.graph if usable and not any(map(_mutates, steps)) else None  # type: ignore[no-any-return]
+
+
+def inline(graph: Graph, wanted: Callable[[Node], bool]) -> bool:
+    """Replace each wanted node by its decomposition. Returns whether any had one."""
+    changed = False
+    for node in [node for node in graph.nodes if node.op == "call_function" and wanted(node)]:
+        if (traced := _trace(node)) is None:
+            continue
+        traced.eliminate_dead_code()
+        copies = dict(zip(traced.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
+        with graph.inserting_before(node):
+            result = graph.graph_copy(traced, copies)
+        for step, twin in copies.items():
+            if step.op != "placeholder":
+                twin.meta = node.meta | {"val": step.meta.get("val")}
+        if isinstance(result, Node):
+            node.replace_all_uses_with(result)
+        else:
+            for item in list(node.users):
+                item.replace_all_uses_with(result[item.args[1]])  # type: ignore[index]
+                graph.erase_node(item)
+        graph.erase_node(node)
+        changed = True
+    return changed
+
+
+def _mutates(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _may_alias(node: Node) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return node.op != "output"
+    lowering = lowering_of(node)
+    declared = any(result.alias_info for result in node.target._schema.returns)
+    return declared or (lowering is not None and lowering.role == Role.MOVE)
+
+
+def _functional_twin(node: Node, position: dict[Node, int]) -> Any:
+    """The operator's out-of-place form, if nothing else could see the tensor that it changes."""
+    name, overload = node.target._schema.name.split("::")[1], node.target._overloadname  # type: ignore[union-attr]
+    twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
+    dtypes = {tensor.dtype for source in node.all_input_nodes for tensor in results_of(source)}
+    if twin not in LOWERINGS or len(dtypes - {torch.bool}) > 1:
+        return None
+    user, changed = node, node.args[0]
+    while isinstance(changed, Node) and changed.op == "call_function":
+        others = [other for other in changed.users if other is not user]
+        if any(position[other] > position[node] or _may_alias(other) for other in others):
+            return None
+        if not _may_alias(changed):
+            return twin
+        user, changed = changed, changed.args[0]
+    return None
+
+
+def remove_mutation(graph: Graph) -> bool:
+    """Rewrite in-place operators that change only temporaries. Returns whether none is left."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for node in filter(_mutates, graph.nodes):
+        node.target = _functional_twin(node, position) or node.target
+    return not any(_mutates(node) or node.target in _SCOPES for node in graph.nodes)
+
+
+def normalized(exported: ExportedProgram) -> Program:
+    """A copy of the program that changes nothing in place, in operators that have lowerings."""
+    graph = Graph()
+    graph.output(graph.graph_copy(exported.graph, {}))
+    for node in reversed(graph.nodes):
+        if node.target in _CHECKS:
+            graph.erase_node(node)
+    if not remove_mutation(graph):
+        functional = exported.run_decompositions({})
+        if not any(map(_mutates, functional.graph.nodes)):
+            return normalized(functional)
+        return Program(functional)
+    program = Program(exported, graph)
+    if inline(graph, lambda node: not lowering_of(node) and not program.is_constant(node)):
+        program = Program(exported, graph)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and not node.is_impure():
+            graph.erase_node(node)
+    return program

@@ -1,0 +1,56 @@
+"""Families of QNN operators that the passes treat alike."""
+
+
+def _elementwise(names: str) -> frozenset[str]:
+    return frozenset(f"ElementWise{name}" for name in names.split())
+
+
+ADD, SUBTRACT, MULTIPLY, DIVIDE, SELECT = (
+    f"ElementWise{name}" for name in ("Add", "Subtract", "Multiply", "Divide", "Select")
+)
+COMPARISONS = _elementwise("Equal NotEqual Less LessEqual Greater GreaterEqual")
+LOGIC = _elementwise("And Or Xor Not")
+CLAMPS = frozenset({"Relu", "ReluMinMax"})
+UNARY = (
+    _elementwise("Abs Atan Ceil Cos Exp Floor Log Neg Round Rsqrt Sign Sin SquareRoot")
+    | CLAMPS
+    | {"Cast", "Elu", "Gelu", "HardSwish", "Sigmoid", "Tanh"}
+)
+ELEMENTWISE = (
+    UNARY
+    | COMPARISONS
+    | LOGIC
+    | _elementwise("Add Subtract Multiply Divide Maximum Minimum Power Select")
+    | {"Prelu"}
+)
+NORMS = frozenset({"LayerNorm", "RmsNorm", "GroupNorm"})
+VIEWS = frozenset({"Reshape", "Transpose"})
+MOVES = VIEWS | {
+    "DepthToSpace",
+    "Gather",
+    "GatherElements",
+    "Pad",
+    "PoolMax2d",
+    "ReduceMax",
+    "ReduceMin",
+    "ResizeNearestNeighbor",
+    "SpaceToDepth",
+    "StridedSlice",
+    "Tile",
+    "TopK",
+}
+"""Each element of the result is an element of the first input, so both have one encoding."""
+PICKS = _elementwise("Select Maximum Minimum") | {"Concat", "ScatterNd", "ScatterElements"}
+"""Each element of the result is an element of one of the inputs."""
+MASK_CARRIERS = MOVES | PICKS | {ADD, SUBTRACT, MULTIPLY, "Cast"}
+"""The operators through which an attention mask is built and applied."""
+
+CHANNEL_AXES = {
+    "FullyConnected": (1, 0),
+    "Conv2d": (2, 3),
+    "DepthWiseConv2d": (3, 3),
+    "TransposeConv2d": (2, 3),
+    "Conv3d": (3, 4),
+    "TransposeConv3d": (3, 4),
+}
+"""The layers that take weights and a bias, and the weights' input and output channel axes."""

@@ -1,0 +1,88 @@
+"""An operator that stands for a compiled context, so that one can be part of any PyTorch graph."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from hexport.backend import blob
+from hexport.backend.errors import LoweringError
+from hexport.backend.program import Program
+from hexport.backend.qnn.context import open_blob
+from hexport.backend.registry import target_of
+from hexport.backend.specs import KEY, Options
+
+
+@dataclass(frozen=True)
+class Call:
+    """All about a call that is not a tensor. It travels in the graph as JSON."""
+
+    graph: str
+    inputs: Sequence[str]
+    outputs: Sequence[tuple[Sequence[int], str]]
+    """Shapes and types."""
+    spec: str
+    """The compile spec, in hexadecimal."""
+    debug_handles: dict[str, Any] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        return json.dumps(asdict(self))
+
+    @classmethod
+    def parse(cls, text: str) -> "Call":
+        return cls(**json.loads(text))
+
+
+def spec_text(options: Options) -> str:
+    (spec,) = options.to_specs()
+    assert spec.key == KEY
+    return str(spec.value.hex())
+
+
+@torch.library.custom_op("hexport::run_context", mutates_args=())
+def run_context(inputs: list[torch.Tensor], data: torch.Tensor, call: str) -> list[torch.Tensor]:
+    described = Call.parse(call)
+    arrays = {name: x.numpy(force=True) for name, x in zip(described.inputs, inputs, strict=True)}
+    computed = open_blob(data.numpy().data).run(described.graph, arrays)
+    results = zip(computed, described.outputs, strict=True)
+    return [torch.from_numpy(result.reshape(shape)) for result, (shape, _) in results]
+
+
+@run_context.register_fake
+def _(inputs: list[torch.Tensor], data: torch.Tensor, call: str) -> list[torch.Tensor]:
+    outputs = Call.parse(call).outputs
+    return [data.new_empty(shape, dtype=getattr(torch, dtype)) for shape, dtype in outputs]
+
+
+RUN_CONTEXT = torch.ops.hexport.run_context.default
+
+
+def is_call(node: Node) -> bool:
+    return bool(target_of(node) == RUN_CONTEXT)
+
+
+def found_in(exported: ExportedProgram, method: str) -> tuple[bytes, dict[str, Any]] | None:
+    """The bytes and debug handles for a partition that is one such call."""
+    node = next(filter(is_call, exported.graph.nodes), None)
+    if node is None:
+        return None
+    inputs, data, text = node.args
+    call, stored = Call.parse(str(text)), Program(exported).value(data).numpy()  # type: ignore[arg-type]
+    given = [n for n in exported.graph.find_nodes(op="placeholder") if n is not data]
+    taken = [item.args[1] for item in exported.graph.output_node().args[0]]
+    if given != inputs or taken != list(range(len(call.outputs))):
+        raise LoweringError(
+            "A compiled context needs distinct inputs, and each of its outputs must be used."
+        )
+    if call.graph != method:
+        raise LoweringError(
+            f"The stock runtime runs the graph that is named like the method, and this context's "
+            f"is {call.graph!r}. Lower it as that method: lower({{{call.graph!r}: model}}, ...)."
+        )
+    handles = {name: tuple(numbers) for name, numbers in call.debug_handles.items()}
+    return np.asarray(stored).tobytes(), handles

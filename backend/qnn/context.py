@@ -1,0 +1,115 @@
+"""Runs a context binary: on the emulator on x86-64, on the NPU on Snapdragon Linux."""
+
+import contextlib
+import functools
+import os
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hexport.backend import blob
+from hexport.backend.encoding import Array
+from hexport.backend.errors import InvalidInputError, QnnError
+from hexport.backend.qnn import power, worker
+from hexport.backend.qnn.abi import Role, ffi
+from hexport.backend.qnn.library import htp, is_emulated, is_newer, libc
+from hexport.backend.qnn.marshal import Marshaller
+from hexport.backend.qnn.system import ContextInfo, GraphInfo, describe
+from hexport.backend.socs import Soc
+
+
+@functools.cache
+def _device(soc: Soc | None) -> Any:
+    return htp().create_device(soc)
+
+
+def _free(handle: Any) -> None:
+    with htp().lock:
+        htp().call("free_context", handle, ffi.NULL)
+
+
+class _LoadedGraph:
+    def __init__(self, context: Any, name: str, info: GraphInfo) -> None:
+        self.handle = htp().create("find_graph", context, name.encode())
+        self._marshaller = Marshaller()
+        self.inputs, self.outputs = (
+            ffi.new("Tensor[]", [self._marshaller.tensor(tensor, role)[0] for tensor in tensors])
+            for tensors, role in ((info.inputs, Role.INPUT), (info.outputs, Role.OUTPUT))
+        )
+        self.structs = [*self.inputs, *self.outputs]
+        for struct, tensor in zip(self.structs, info.inputs + info.outputs, strict=True):
+            struct.id = info.ids[tensor.name]
+            struct.size = tensor.size * tensor.dtype.itemsize
+
+
+class Context:
+    """A loaded context binary. It is freed by `close`, or when it is collected."""
+
+    def __init__(self, binary: blob.Bytes, performance_mode: str = "default") -> None:
+        self.info: ContextInfo = describe(binary)
+        library, handle, data = htp(), ffi.new("Handle *"), ffi.from_buffer(binary)
+        if is_newer(self.info.qnn_version, library.version):
+            raise QnnError(
+                f"This was compiled by QNN {self.info.qnn_version}, and the libraries here are "
+                f"the older {library.version}. Point HEXPORT_QNN_LIBS at newer ones."
+            )
+        emulated = Soc("", self.info.soc_id, self.info.arch, 0) if is_emulated() else None
+        resources = contextlib.ExitStack()
+        self.close = weakref.finalize(self, resources.close)
+        with library.lock:
+            target = library.backend, _device(emulated)
+            library.call("load_context", *target, ffi.NULL, data, len(data), handle, ffi.NULL)
+            resources.callback(_free, handle[0])
+            self._graphs = {
+                name: _LoadedGraph(handle[0], name, info) for name, info in self.info.graphs.items()
+            }
+            if not emulated:
+                resources.enter_context(power.vote(performance_mode))
+
+    def execute(self, name: str, buffers: Sequence[tuple[int, int]]) -> None:
+        """`buffers` are the address and size of each input, then each output, in binary order."""
+        graph, library = self._graphs[name], htp()
+        with library.lock:
+            if not self.close.alive:
+                raise InvalidInputError("This model was closed.")
+            for struct, (address, size) in zip(graph.structs, buffers, strict=True):
+                if struct.size != size:
+                    raise InvalidInputError(f"A delegate needs {struct.size} bytes, not {size}.")
+                struct.data = ffi.cast("void *", address)
+            arrays = graph.inputs, len(graph.inputs), graph.outputs, len(graph.outputs)
+            library.call("execute", graph.handle, *arrays, ffi.NULL, ffi.NULL)
+
+    def run(self, name: str, inputs: Mapping[str, Array]) -> list[Array]:
+        info = self.info.graphs[name]
+        arrays = [np.ascontiguousarray(inputs[tensor.name]) for tensor in info.inputs]
+        outputs = [np.empty(tensor.shape, tensor.dtype) for tensor in info.outputs]
+        self.execute(name, [(array.ctypes.data, array.nbytes) for array in arrays + outputs])
+        return outputs
+
+
+def _load_and_describe(binary: bytes) -> ContextInfo:
+    context = Context(binary)
+    context.close()
+    return context.info
+
+
+def _in_child(function: Callable[[bytes], ContextInfo], binary: blob.Bytes) -> ContextInfo:
+    try:
+        return worker.call(function, bytes(binary))
+    except worker.WorkerDiedError as error:
+        raise InvalidInputError(f"A context binary is damaged: {error}.") from None
+
+
+def describe_blob(data: blob.Bytes) -> ContextInfo:
+    """Bytes with no checksum are read in the child, where damage can do no harm."""
+    binary = blob.unwrap(data)
+    return describe(binary) if blob.has_checksum(data) else _in_child(describe, binary)
+
+
+def open_blob(data: blob.Bytes, performance_mode: str = "default") -> Context:
+    binary = blob.unwrap(data)
+    if not blob.has_checksum(data):
+        _in_child(_load_and_describe, binary)
+    return Context(binary, performance_mode)

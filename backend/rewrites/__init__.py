@@ -1,0 +1,32 @@
+"""Rewrites of the IR. Each keeps the graph's values, and the encodings that it already has."""
+
+from hexport.backend.ir import Graph
+from hexport.backend.rewrites import cleanup, folding, masks, patterns, tiling
+from hexport.backend.rewrites.engine import apply
+from hexport.backend.rewrites.tuning import Tuning as Tuning
+from hexport.backend.rewrites.tuning import tunings as tunings
+
+
+def simplify(graph: Graph) -> None:
+    """Say the same in fewer operators. This comes before any range is measured."""
+    for rule in (
+        cleanup.absorb_encoding,
+        cleanup.inherit_encoding,
+        patterns.recognize_activations(),
+        patterns.recognize_norm,
+        masks.add_mask,
+        masks.zero_rows_after_product,
+        folding.split_layer,  # Before the folds, which need a layer to have one reader.
+        folding.scale_before_product,
+        folding.fold_into_layer,
+        folding.fold_scale_forward,
+        folding.fold_padding,
+        cleanup.merge_views,
+    ):
+        apply(graph, rule)
+    graph.verify()
+
+
+def legalize(graph: Graph) -> None:
+    """Spell as QNN needs it what the IR allows itself for the sake of other rewrites."""
+    apply(graph, tiling.linear_for_qnn)

@@ -1,0 +1,61 @@
+"""How users point at parts of a model: by module path, module type or operator."""
+
+import difflib
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from hexport.backend.errors import InvalidInputError
+from hexport.backend.program import module_of
+from hexport.backend.registry import target_of
+
+Selector = Any
+"""A module's path or class, an operator such as `torch.ops.aten.gelu`, or the name of either."""
+
+
+def selector_name(selector: Selector) -> str:
+    if isinstance(selector, type):
+        return f"{selector.__module__}.{selector.__qualname__}"
+    if isinstance(selector, str | torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return str(selector)
+    raise InvalidInputError(
+        f"{selector!r} is not a module's path, a module's class, or an operator from torch.ops."
+    )
+
+
+def names_of(node: Node) -> list[str]:
+    """Every name that selects the node, from the most general to the most particular."""
+    names = []
+    for path, kind in node.meta.get("nn_module_stack", {}).values():
+        kind = selector_name(kind)
+        steps = path.split(".")  # A ModuleList is on the path, but is never called.
+        names += [".".join(steps[:depth]) for depth in range(1, len(steps))]
+        names += [kind.rsplit(".", 1)[-1], kind, path]
+    names = list(dict.fromkeys(names))
+    operators = [target_of(node), node.meta.get("original_aten")]
+    for target in filter(lambda op: isinstance(op, torch._ops.OpOverload), operators):
+        names += [str(target.overloadpacket), str(target)]
+    return [*names, unit_of(node)]
+
+
+def unit_of(node: Node) -> str:
+    """`module.path:aten.op`, which selects one kind of operator directly in one module."""
+    operator = getattr(target_of(node), "overloadpacket", "")
+    return f"{(module_of(node) or ('',))[-1]}:{operator}"
+
+
+def selects(selector: Selector, node: Node) -> bool:
+    return selector_name(selector) in names_of(node)
+
+
+def require_matches(selectors: Iterable[Selector], nodes: Iterable[Node], option: str) -> None:
+    """A selector that matches nothing is a slip, and would silently do nothing."""
+    wanted = [selector_name(selector) for selector in selectors]
+    known = {name for node in nodes for name in names_of(node)} if wanted else set()
+    for name in wanted:
+        if name not in known:
+            near = difflib.get_close_matches(name, known)
+            hint = f" Did you mean {' or '.join(near)}?" if near else ""
+            raise InvalidInputError(f"{option} names {name!r}, which is not in the model.{hint}")

@@ -1,0 +1,71 @@
+"""The Snapdragon chips that hexport knows by name."""
+
+import difflib
+import re
+from dataclasses import dataclass
+
+from hexport.backend.errors import InvalidInputError
+
+
+@dataclass(frozen=True)
+class Soc:
+    """A target chip. Build one yourself for a chip that is not in `SOCS`."""
+
+    name: str
+    id: int
+    """QNN's number for the chip."""
+    arch: int
+    """The HTP version: 75 for V75."""
+    vtcm_mb: int
+    product: str = ""
+
+
+SOCS = (
+    Soc("SM8350", 30, 68, 4, "Snapdragon 888"),
+    Soc("SM8450", 36, 69, 8, "Snapdragon 8 Gen 1"),
+    Soc("SM8475", 42, 69, 8, "Snapdragon 8+ Gen 1"),
+    Soc("SM8550", 43, 73, 8, "Snapdragon 8 Gen 2"),
+    Soc("SM8650", 57, 75, 8, "Snapdragon 8 Gen 3"),
+    Soc("SM8750", 69, 79, 8, "Snapdragon 8 Elite"),
+    Soc("SM8845", 97, 81, 8, "Snapdragon 8 Gen 5"),
+    Soc("SM8850", 87, 81, 8, "Snapdragon 8 Elite Gen 5"),
+    Soc("SC8380XP", 60, 73, 8, "Snapdragon X Elite"),
+    Soc("SA8255", 52, 73, 8),
+    Soc("SA8295", 39, 68, 8),
+    Soc("SA8797", 72, 81, 16),
+    Soc("QCM6490", 93, 68, 2),
+    Soc("QCS9100", 77, 73, 8),
+    Soc("SAR2230P", 95, 81, 4),
+    Soc("SSG2115P", 46, 73, 2),
+    Soc("SSG2125P", 58, 73, 2),
+    Soc("SW6100", 96, 81, 4),
+    Soc("SXR1230P", 45, 73, 2),
+    Soc("SXR2230P", 53, 69, 8),
+    Soc("SXR2330P", 75, 79, 8),
+)
+
+DEFAULT_SOC = "SM8650"
+ESTIMATED_SOCS = ("QCS9100", "SA8255")
+"""The chips for which Qualcomm's compiler estimates cycles."""
+
+
+def _spelling(name: str) -> str:
+    return re.sub(r"snapdragon|[\s_-]", "", name.lower())
+
+
+_BY_SPELLING = {_spelling(name): soc for soc in SOCS for name in (soc.name, soc.product) if name}
+
+
+def find_soc(soc: str | Soc) -> Soc:
+    """Look a chip up by part number or product name, in any letter case."""
+    if isinstance(soc, Soc):
+        return soc
+    spelling = _spelling(str(soc))
+    if spelling in _BY_SPELLING:
+        return _BY_SPELLING[spelling]
+    near = [_BY_SPELLING[key].name for key in difflib.get_close_matches(spelling, _BY_SPELLING)]
+    hint = f"Did you mean {' or '.join(dict.fromkeys(near))}? " if near else ""
+    raise InvalidInputError(
+        f"Unknown SoC {soc!r}. {hint}The known ones are {', '.join(s.name for s in SOCS)}. "
+        "Describe any other with hexport.Soc(name, id, arch, vtcm_mb)."
+    )

@@ -1,0 +1,101 @@
+"""The partitioner for ExecuTorch's own pipeline."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from executorch.exir.backend.compile_spec_schema import CompileSpec
+from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
+from executorch.exir.backend.utils import tag_constant_data
+from executorch.exir.dialects.edge._ops import EdgeOpOverload
+from torch.export import ExportedProgram
+from torch.fx import Node
+
+from hexport.backend import compilation, precompiled
+from hexport.backend.decompose import normalized
+from hexport.backend.delegate import BACKEND_ID, DRAFT, PORT, Draft
+from hexport.backend.program import Program
+from hexport.backend.qnn import worker
+from hexport.backend.registry import LOWERINGS, target_of
+from hexport.backend.selection import Selector
+from hexport.backend.specs import KEY, Options
+from hexport.partitioner.plan import Fallback, Plan, settle
+
+_TAG = "delegation_tag"
+
+
+class PrecompiledPartitioner(Partitioner):  # type: ignore[misc]
+    """Makes a delegate of each call to a context that is already compiled."""
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        tags = {}
+        for node in filter(precompiled.is_call, exported_program.graph.nodes):
+            spec = bytes.fromhex(precompiled.Call.parse(node.args[2]).spec)
+            tags[node.name] = DelegationSpec(BACKEND_ID, [CompileSpec(KEY, spec)])
+            for member in (node, node.args[1], *node.users):
+                member.meta[_TAG] = node.name
+        return PartitionResult(exported_program, tags)
+
+
+class HtpPartitioner(PrecompiledPartitioner):
+    """Tags the nodes that the NPU can run. Afterwards, `fallbacks` says why the others stay."""
+
+    def __init__(
+        self,
+        compile_specs: Sequence[CompileSpec],
+        keep_on_cpu: Collection[Selector] = (),
+        strict: bool = False,
+    ) -> None:
+        super().__init__()
+        self.options = Options.from_specs(compile_specs)
+        self.keep_on_cpu = [keep_on_cpu] if isinstance(keep_on_cpu, str) else list(keep_on_cpu)
+        self.strict = strict
+        self.fallbacks: list[Fallback] = []
+        self._examples: dict[tuple[Any, ...], list[Any] | None] = {}
+        self._cache = compilation.Cache()
+        self._whole: set[Any] = set()
+        worker.start()
+
+    def _plan(self, program: Program, edge: bool) -> Plan:
+        # ExecuTorch drops the example inputs on the way to `partition`, so they are kept here.
+        key = tuple(f"{node.name}{node.meta.get('val')}" for node in program.user_inputs)
+        examples = self._examples[key] = self._examples.get(key) or program.example_inputs()
+        return Plan(program, self.options, self.keep_on_cpu, examples, edge)
+
+    def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
+        """Fold constants and drop checks, which ExecuTorch would trace many times over."""
+        self._examples.clear()
+        return normalized(exported_program).export()
+
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+        """An operator may stay whole only if it is sure to be delegated: the CPU may lack it."""
+        present = {target_of(node) for node in ep.graph.nodes if node.op == "call_function"}
+        if any(isinstance(node.target, EdgeOpOverload) for node in ep.graph.nodes) or not present:
+            return [], None
+        whole = {target for target in present if target in LOWERINGS and LOWERINGS[target].keep_whole}
+        if whole:
+            plan = self._plan(Program(ep), edge=False)
+            plan.draft()
+            whole -= {target_of(node) for node in (*plan.reasons, *plan.program.encoded)}
+        return list(whole), None
+
+    def partition(self, exported_program: ExportedProgram) -> PartitionResult:
+        plan, cache = self._plan(Program(exported_program), edge=True), compilation.Cache()
+        settle({"forward": plan}, cache=cache)
+        self.fallbacks = plan.fallbacks
+        if self.strict:
+            plan.require_npu()
+        tags = {}
+        for index, part in enumerate(plan.partitions):
+            tag = f"htp_{index}"
+            tags[tag] = DelegationSpec(BACKEND_ID, self.options.to_specs())
+            for node in part.nodes:
+                node.meta[_TAG] = tag
+            for node in (*part.inputs, *part.outputs):
+                node.meta[PORT] = node.name
+            ends = ([node.name for node in side] for side in (part.inputs, part.outputs))
+            inner = next((node for node in part.nodes if node not in part.outputs), part.nodes[0])
+            inner.meta[DRAFT] = Draft(part.graph, *ends, cache)
+        tag_constant_data(exported_program)
+        tags |= super().partition(exported_program).partition_tags
+        return PartitionResult(exported_program, tags)

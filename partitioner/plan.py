@@ -1,0 +1,243 @@
+"""Decides where each node runs. A node is on the NPU if it lowers, is safe, and compiles."""
+
+import itertools
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from hexport.backend import compilation, half, precompiled, reference
+from hexport.backend.errors import InvalidInputError, LoweringError, RefusedError
+from hexport.backend.program import Program, call, module_of, source_of
+from hexport.backend.registry import target_of
+from hexport.backend.rewrites import simplify
+from hexport.backend.selection import Selector, selects
+from hexport.backend.specs import Options
+from hexport.backend.translate import objection, translate
+from hexport.partitioner.grouping import Partition, group
+
+RunPartition = Callable[[Partition, list[torch.Tensor]], Sequence[torch.Tensor]]
+
+
+@dataclass(frozen=True)
+class Fallback:
+    """An operator that stays on the CPU."""
+
+    node: str
+    operator: str
+    module: str
+    source: str
+    reason: str
+
+    def __str__(self) -> str:
+        where = f"({self.source})" if self.source else ""
+        return "  ".join(filter(None, ["CPU", self.module, self.operator, where, self.reason]))
+
+
+def _run_exactly(partition: Partition, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return reference.run(partition.graph, inputs)
+
+
+class Plan:
+    def __init__(
+        self,
+        program: Program,
+        options: Options,
+        keep_on_cpu: Collection[Selector] = (),
+        examples: Sequence[Any] | None = None,
+        edge: bool = False,
+        bytes_per_weight: float = 2,
+    ) -> None:
+        """`edge` is for a program that ExecuTorch itself will cut up."""
+        self.program, self.options, self.examples, self.edge = program, options, examples, edge
+        self.most_weights = options.max_context_mb * 2**20 / bytes_per_weight
+        self.partitions: list[Partition] = []
+        self.reasons: dict[Node, str] = {}
+        self.taps: set[Node] = set()
+        self._drafted = False
+        self._for_any_chip: dict[Node, str] | None = None
+        for node in program.operators:
+            if any(selects(selector, node) for selector in keep_on_cpu):
+                self._leave(node, "you asked to keep it on the CPU")
+            elif reason := objection(program, node, edge):
+                self._leave(node, reason)
+
+    def _leave(self, node: Node, reason: str) -> None:
+        """An operator and the nodes that pick out its results go together."""
+        while node.target is operator.getitem:
+            node = node.args[0]  # type: ignore[assignment]
+        items = [user for user in node.users if user.target is operator.getitem]
+        for member in (node, *items):
+            self.reasons.setdefault(member, reason)
+
+    def refuse(self, reasons: Mapping[str, str]) -> None:
+        before = len(self.reasons)
+        for node in self.program.graph.nodes:
+            if node.name in reasons:
+                pending = [node]
+                for culprit in pending:  # A constant is folded anyway, so its users take the blame.
+                    if self.program.is_constant(culprit):
+                        pending += culprit.users
+                    elif culprit.op == "call_function":
+                        self._leave(culprit, reasons[node.name])
+        if len(self.reasons) == before:
+            raise LoweringError(f"No operator answers for this failure: {dict(reasons)}")
+        self.invalidate()
+
+    def retarget(self, options: Options) -> None:
+        """Forget what only the last chip's compiler refused."""
+        self.options = options
+        if self._for_any_chip is not None and self._for_any_chip != self.reasons:
+            self.reasons = dict(self._for_any_chip)
+            self.invalidate()
+
+    def invalidate(self) -> None:
+        self._drafted = False
+
+    def draft(self) -> None:
+        """Build every partition's graph, moving nodes to the CPU until all are sound."""
+        while not self._drafted:
+            accepted = {node for node in self.program.operators if node not in self.reasons}
+            self.partitions = group(self.program, accepted, self.most_weights, self.edge)
+            for part in self.partitions:
+                part.outputs += [n for n in part.nodes if n in self.taps and n not in part.outputs]
+            try:
+                self._translate()
+                self._try_examples()
+                self._drafted = True
+            except RefusedError as error:
+                self.refuse(error.reasons)
+        if self._for_any_chip is None:
+            self._for_any_chip = dict(self.reasons)
+
+    def _translate(self) -> None:
+        reasons: dict[str, str] = {}
+        for part in self.partitions:
+            try:
+                part.graph = translate(self.program, part.nodes, part.inputs, part.outputs, self.edge)
+                simplify(part.graph)
+                half.check(part.graph)
+            except RefusedError as error:
+                reasons |= error.reasons
+                continue
+            idle = all(n.op in ("Cast", "Reshape") and not n.output.encoding for n in part.graph.nodes)
+            if not part.outputs or (idle and self.fallbacks):
+                reason = "it only passes data between CPU operators, so the NPU would add a round trip"
+                reasons |= {n.name: reason for n in part.nodes if not self.program.is_constant(n)}
+        if reasons:
+            raise RefusedError(reasons)
+
+    def _try_examples(self) -> None:
+        if self.examples is not None and self.partitions:
+            self.run(self.examples, lambda part, inputs: half.try_out(part.graph, inputs))
+
+    @torch.no_grad()
+    def run(
+        self,
+        inputs: Sequence[Any],
+        run_partition: RunPartition = _run_exactly,
+        state: dict[int, torch.Tensor] | None = None,
+    ) -> list[Any]:
+        """The program's outputs, with CPU nodes run by PyTorch. `state` is read and updated."""
+        program, state = self.program, {} if state is None else state
+        values: dict[Node, Any] = dict(zip(program.user_inputs, inputs, strict=True))
+        buffers = program.initial_state()
+        values |= {node: state.get(x.data_ptr(), x) for node, (_, x) in buffers.items()}
+        addresses = {name: x.data_ptr() for name, x in buffers.values()}
+        owner = {n: part for part in self.partitions for n in part.nodes if not program.is_constant(n)}
+
+        def value_of(node: Node) -> Any:
+            if node.op == "get_attr":
+                return operator.attrgetter(str(node.target))(program.exported.graph_module)
+            return values[node] if node in values else program.value(node)
+
+        for step in self.schedule():
+            if isinstance(step, Partition):
+                results = run_partition(step, [value_of(node) for node in step.inputs])
+                for node, result in zip(step.outputs, results, strict=True):
+                    values[node] = result.reshape(node.meta["val"].shape).to(node.meta["val"].dtype)
+            elif step not in owner:
+                with torch.random.fork_rng(devices=[]):  # Every run draws the same numbers.
+                    values[step] = call(step, value_of)
+        outputs = torch.fx.node.map_arg(program.graph.output_node().args[0], value_of)
+        specs = zip(program.exported.graph_signature.output_specs, outputs, strict=True)  # type: ignore[arg-type]
+        results = []
+        for spec, output in specs:
+            if spec.kind == OutputKind.USER_OUTPUT:
+                results.append(output)
+            elif spec.target in addresses:
+                state[addresses[spec.target]] = output
+        return results
+
+    def schedule(self) -> list[Node | Partition]:
+        """The CPU nodes and the partitions, in an order in which they can run."""
+        steps: list[Node | Partition] = []
+        waiting = [node for node in self.program.operators if node in self.reasons]
+        unknown = set(self.program.operators)
+        for partition in (*self.partitions, None):
+            for node in waiting:
+                if unknown.isdisjoint(node.all_input_nodes):
+                    steps.append(node)
+                    unknown.discard(node)
+            waiting = [node for node in waiting if node in unknown]
+            if partition:
+                steps.append(partition)
+                unknown.difference_update(partition.nodes)
+        return steps
+
+    @property
+    def fallbacks(self) -> list[Fallback]:
+        return [
+            Fallback(
+                node.name,
+                operator_name(node),
+                (module_of(node) or ("",))[-1],
+                source_of(node),
+                self.reasons[node],
+            )
+            for node in self.program.graph.nodes
+            if node in self.reasons and node.target is not operator.getitem and not is_delegate(node)
+        ]
+
+    def require_npu(self) -> None:
+        if fallbacks := self.fallbacks:
+            listed = "\n".join(map(str, fallbacks))
+            raise LoweringError(f"With strict=True, nothing may run on the CPU:\n{listed}")
+
+
+def is_delegate(node: Node) -> bool:
+    return precompiled.is_call(node) or node.target is torch.ops.higher_order.executorch_call_delegate
+
+
+def operator_name(node: Node) -> str:
+    target = target_of(node)
+    return str(target) if isinstance(target, torch._ops.OpOverload) else target.__name__
+
+
+def settle(
+    plans: Mapping[str, Plan],
+    quantize: Callable[[], None] = lambda: None,
+    cache: compilation.Cache | None = None,
+) -> None:
+    """Draft, quantize and compile the plans of a file's methods, until nothing is refused."""
+    while True:
+        for plan in plans.values():
+            plan.draft()
+        quantize()
+        try:
+            for row in itertools.zip_longest(*(plan.partitions for plan in plans.values())):
+                parts = {method: part for method, part in zip(plans, row, strict=True) if part}
+                options = plans[next(iter(parts))].options
+                graphs = {method: part.graph for method, part in parts.items()}
+                finished, compiled = compilation.build(graphs, options, cache)
+                for method, part in parts.items():
+                    part.finished, part.compiled = finished[method], compiled
+            return
+        except RefusedError as error:
+            plans[error.graph].refuse(error.reasons)
+            for plan in plans.values():
+                plan.invalidate()

@@ -1,0 +1,1 @@
+"""Schemes, annotation, calibration and mixed precision."""

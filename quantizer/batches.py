@@ -1,0 +1,115 @@
+"""Streams and checks the user's calibration data."""
+
+import itertools
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+from tqdm import tqdm
+
+from hexport.backend.errors import InvalidInputError
+from hexport.backend.program import Program
+
+Sample = list[Any]
+
+_MOST_KEPT, _MOST_KEPT_BYTES = 8, 256 * 2**20
+
+
+def require_data(data: Any) -> None:
+    if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+        raise InvalidInputError(
+            "Quantizing needs calibration data: pass calibration=, an iterable of inputs "
+            "like those the model will see."
+        )
+
+
+class Batches:
+    """Reads the data once. A few samples are kept, for the steps that need a second look."""
+
+    def __init__(self, data: Iterable[Any], program: Program, method: str = "", padding: Sequence[float | None] | None = None) -> None:
+        """With a bucket's `padding`, inputs of other lengths are cut or padded to fit."""
+        self._padding = padding
+        self._source = [data] if isinstance(data, torch.Tensor | np.ndarray) else data
+        self._names = [node.name for node in program.user_inputs]
+        self._wanted = [node.meta.get("val") for node in program.user_inputs]
+        self._label = f"calibration batch {{}}{f' of {method}' if method else ''}"
+        self._stream = self._samples()
+        self.kept: list[Sample] = []
+        size = 0
+        for sample in self._stream:
+            self.kept.append([x.clone() if isinstance(x, torch.Tensor) else x for x in sample])
+            size += sum(x.nbytes for x in sample if isinstance(x, torch.Tensor))
+            if len(self.kept) == _MOST_KEPT or size > _MOST_KEPT_BYTES:
+                break
+        if not self.kept:
+            raise InvalidInputError("The calibration data is empty: it has no batch 0.")
+
+    def __iter__(self) -> Iterator[Sample]:
+        """All the samples. If the source is used up and cannot start again, the kept ones."""
+        yield from self.kept
+        yield from self._stream
+        if not isinstance(self._source, Iterator):
+            self._stream = itertools.islice(self._samples(), len(self.kept), None)
+
+    def _samples(self) -> Iterator[Sample]:
+        bar = tqdm(self._source, "Calibrating", unit="batch", leave=False, disable=not sys.stderr.isatty())
+        for number, batch in enumerate(bar):
+            try:
+                yield from self._split(self._checked(batch))
+            except InvalidInputError as error:
+                raise InvalidInputError(f"In {self._label.format(number)}, {error}") from None
+
+    def _checked(self, batch: Any) -> Sample:
+        if isinstance(batch, Mapping):
+            by_name = set(self._names) <= batch.keys()
+            batch = [batch[name] for name in self._names] if by_name else list(batch.values())
+        given = [torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in tree_leaves(batch)]
+        if len(given) != len(self._wanted):
+            hint = " Leave out any labels." if len(given) > len(self._wanted) else ""
+            raise InvalidInputError(
+                f"there are {len(given)} inputs, and the model takes {len(self._wanted)}.{hint}"
+            )
+        for position, (x, wanted) in enumerate(zip(given, self._wanted, strict=True)):
+            if not isinstance(wanted, torch.Tensor):
+                continue
+            if not isinstance(x, torch.Tensor) or x.is_floating_point() != wanted.is_floating_point():
+                kind = x.dtype if isinstance(x, torch.Tensor) else type(x).__name__
+                raise InvalidInputError(f"input {position} is {kind}, not {wanted.dtype}.")
+            if x.is_floating_point() and (x.isnan() | x.isposinf()).any():
+                raise InvalidInputError(f"input {position} holds NaN or infinity.")
+            given[position] = x = x.detach().to("cpu", wanted.dtype)
+            if self._padding and x.dim() == wanted.dim():
+                given[position] = _resized(x, wanted.shape, self._padding[position])
+        return given
+
+    def _split(self, given: Sample) -> Iterator[Sample]:
+        """A loader's batch may hold several of the model's, and its last may hold too few."""
+        pairs = [(x, w) for x, w in zip(given, self._wanted, strict=True) if isinstance(w, torch.Tensor)]
+        if all(_fits(x.shape, wanted.shape) for x, wanted in pairs):
+            yield given
+            return
+        rows = {(len(x), len(w)) if x.dim() == w.dim() > 0 else (0, 0) for x, w in pairs}
+        count, step = rows.pop()
+        if rows or not count or not all(_fits(x.shape[1:], w.shape[1:]) for x, w in pairs):
+            x, wanted = next((x, w) for x, w in pairs if not _fits(x.shape, w.shape))
+            raise InvalidInputError(f"an input has the shape {list(x.shape)}, not {list(wanted.shape)}.")
+        for start in range(0, count, step):
+            chosen = torch.arange(start, start + step) % count
+            yield [x[chosen] if isinstance(x, torch.Tensor) else x for x in given]
+
+
+def _resized(x: torch.Tensor, shape: Sequence[int], fill: float | None) -> torch.Tensor:
+    """Cut to the shape, and padded as the user allows or else repeated. The batch axis stays."""
+    for axis, size in list(enumerate(shape))[1:]:
+        length, x = x.shape[axis], x.index_select(axis, torch.arange(size) % x.shape[axis])
+        if fill is not None and length < size:
+            x.narrow(axis, length, size - length).fill_(fill)
+    return x
+
+
+def _fits(shape: Sequence[int], wanted: Sequence[Any]) -> bool:
+    sizes = zip(shape, wanted, strict=False)
+    return len(shape) == len(wanted) and all(not isinstance(w, int) or n == w for n, w in sizes)

@@ -1,0 +1,106 @@
+"""Writes a recipe's encodings, and rounded weights, into a calibrated graph."""
+
+import hashlib
+from collections.abc import Callable, Hashable
+from dataclasses import replace
+
+import torch
+
+from hexport.backend.encoding import ChannelEncoding, Encoding
+from hexport.backend.ir import Graph, Node, Tensor
+from hexport.backend.kinds import CHANNEL_AXES, MASK_CARRIERS, MOVES
+from hexport.backend.reference import as_torch
+from hexport.quantizer import rounding
+from hexport.quantizer.schemes import Scheme
+from hexport.quantizer.statistics import Moments, Statistics
+
+
+def _as_matrix(weight: torch.Tensor, op: str) -> torch.Tensor:
+    """Output channels, input channels, then the kernel's taps."""
+    reads, writes = CHANNEL_AXES[op]
+    return weight.movedim(writes, 0) if reads == writes else weight.movedim((writes, reads), (0, 1))
+
+
+class Encoder:
+    """Rounded weights are remembered: `auto` asks many times, and methods must share theirs."""
+
+    def __init__(self, per_channel: bool, shares_weights: bool) -> None:
+        self.per_channel, self.shares_weights = per_channel, shares_weights
+        self._rounded: dict[Hashable, Tensor] = {}
+
+    def _round(self, node: Node, scheme: Scheme, moments: Moments) -> Tensor:
+        assert node.inputs[1].data is not None
+        arranged = _as_matrix(as_torch(node.inputs[1].data), node.op)
+        matrix, covariance = arranged.flatten(1), moments.covariance()
+        is_matrix = matrix.shape[1] == arranged.shape[1] and node.op in ("FullyConnected", "Conv2d")
+        power = None if covariance is None else covariance.diagonal()
+        encoding = rounding.choose_encoding(matrix, scheme, self.per_channel, is_matrix, power)
+        if covariance is None:
+            rounded = rounding.round_to_nearest(matrix, encoding)
+        else:
+            rounded = rounding.round_with_feedback(matrix, encoding, covariance)
+        reads, writes = CHANNEL_AXES[node.op]
+        if isinstance(encoding, ChannelEncoding):
+            encoding = replace(encoding, axis=writes, block_axis=reads)
+        rounded = rounded.reshape(arranged.shape)
+        restored = rounded.movedim(0, writes) if reads == writes else rounded.movedim((0, 1), (writes, reads))
+        return Tensor.of(restored.numpy(), encoding)
+
+    def _quantize_layer(self, node: Node, original: Node, scheme: Scheme, moments: Moments) -> None:
+        weight, bias = original.inputs[1:]
+        if weight.data is None or weight.encoding or not scheme.weight_bits:
+            return
+        exact = _as_matrix(as_torch(weight.data), node.op)
+        identity: Hashable = weight
+        if self.shares_weights:
+            identity = weight.shape, hashlib.sha256(exact.contiguous().numpy()).digest()
+        key = identity, scheme.weight_bits, scheme.block_size
+        if key not in self._rounded:
+            self._rounded[key] = self._round(original, scheme, moments)
+        node.inputs[1] = rounded = replace(self._rounded[key])
+        if bias.data is None or node.op.startswith("Transpose"):
+            return
+        # Bias correction: cancel the mean shift that rounding gives each output channel.
+        error = _as_matrix(as_torch(rounded.data), node.op) - exact  # type: ignore[arg-type]
+        if moments.patches:
+            shift = error.flatten(1) @ moments.patch_mean
+        elif node.op == "DepthWiseConv2d":
+            shift = error.flatten(1).sum(1) * moments.mean
+        else:
+            means = moments.mean.view(node.params.get("group", 1), -1, 1)
+            by_input = error.reshape(len(means), -1, means.shape[1], error[0, 0].numel()).sum(-1)
+            shift = (by_input @ means).flatten()
+        node.inputs[2] = Tensor.of(bias.data - shift.nan_to_num(0, 0, 0).numpy())
+
+    def encode(self, statistics: Statistics, scheme_of: Callable[[str], Scheme]) -> Graph:
+        """A copy of the calibrated graph. `scheme_of` takes a node's origin."""
+        source = statistics.graph
+        graph, readers = source.copy(), statistics.consumers
+        wanted: dict[Node, int] = {}
+        masks: set[Tensor] = set()
+        for original, node in zip(source.nodes[::-1], graph.nodes[::-1], strict=True):
+            result, users = original.output, readers[original.output]
+            read_as = max((wanted[user] for user in users), default=0)
+            own = 0 if node.delicate or not node.origin else scheme_of(node.origin).activation_bits or 0
+            # What only moves data has no precision of its own, and serves its readers.
+            passive = node.op in MOVES | {"Cast"}
+            wanted[original] = read_as if passive else own
+            node.delicate = not wanted[original]
+            if any(user.op == "Softmax" or (user.op in MASK_CARRIERS and user.output in masks) for user in users):
+                masks.add(result)
+            seen, bits = statistics.ranges.get(result), wanted[original] or read_as
+            if seen and bits and not (result in masks and seen.holds_mask):
+                node.output.encoding = seen.encoding(bits, bits > 8 and _is_multiplier(result, readers))
+            if node.op in CHANNEL_AXES:
+                moments = statistics.moments[statistics.key(original)]
+                self._quantize_layer(node, original, scheme_of(node.origin), moments)
+        return graph
+
+
+def _is_multiplier(tensor: Tensor, readers: dict[Tensor, list[Node]]) -> bool:
+    """HTP needs a 16-bit second factor symmetric, and writing it so saves a conversion."""
+    return any(
+        (node.op == "MatMul" and node.inputs[1] is tensor)
+        or (node.op in MOVES and _is_multiplier(node.output, readers))
+        for node in readers[tensor]
+    )

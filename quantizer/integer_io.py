@@ -1,0 +1,37 @@
+"""Has a file take and give integers, which spares converting them on every run."""
+
+from hexport.backend.encoding import Encoding
+from hexport.backend.errors import LoweringError
+from hexport.backend.ir import FLOAT, Graph, Tensor
+from hexport.backend.kinds import MOVES
+from hexport.backend.program import results_of
+from hexport.partitioner.plan import Plan
+
+
+def _store(end: Tensor, encoding: object, name: str) -> None:
+    if not isinstance(encoding, Encoding):
+        raise LoweringError(f"integer_io needs {name} to be quantized, and it is in fp16.")
+    end.dtype, end.encoding = encoding.dtype, encoding
+
+
+def make_ends_integer(plan: Plan) -> None:
+    results = plan.program.graph.output_node()
+    done = set()
+    for part in plan.partitions:
+        producers, consumers = part.graph.producers(), part.graph.consumers()
+        for node, tensor in zip(part.inputs, part.graph.inputs, strict=True):
+            if tensor.dtype == FLOAT and node in plan.program.user_inputs and consumers[tensor]:
+                if all(user in part.nodes or plan.program.is_constant(user) for user in node.users):
+                    _store(tensor, consumers[tensor][0].output.encoding, f"the input {node.name}")
+                    done.add(node)
+        for node, tensor in zip(part.outputs, part.graph.outputs, strict=True):
+            if tensor.dtype == FLOAT and all(user in part.nodes or user is results for user in node.users):
+                source = producers[tensor].inputs[0]
+                while not source.encoding and source in producers and producers[source].op in MOVES:
+                    source = producers[source].inputs[0]
+                _store(tensor, source.encoding, f"the output {node.name}")
+                done.add(node)
+    for node in (*plan.program.user_inputs, *results.all_input_nodes):
+        is_real = any(tensor.is_floating_point() for tensor in results_of(node))
+        if is_real and node.users and node not in done:
+            raise LoweringError(f"integer_io needs {node.name} to be used by one delegate alone, and the CPU uses it.")

@@ -1,0 +1,81 @@
+"""Chooses a tensor's range by the error that it causes. Memory stays flat however much is seen."""
+
+import math
+
+import torch
+
+from hexport.backend.encoding import Encoding
+
+MASKED = -9e3
+"""Values at or below this are masks, where a softmax follows."""
+
+_TAIL = 512
+_CHUNK = 256
+_CLIPPING_WEIGHT = 4
+"""Clipping hits the few large values, which matter more than their squared error says."""
+_HEADROOM = 1.25
+"""At 16 bits, room for data that calibration did not see costs next to nothing."""
+_SOFTMAX_DEPTH = {8: 4.0, 16: 9.0}
+
+
+class Range:
+    """Keeps a tensor's extremes and its tails. Rounding error needs only a count."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.holds_mask = False
+        self.tails = [torch.zeros(1), torch.zeros(1)]
+        """The largest magnitudes seen below zero, and above."""
+
+    def observe(self, x: torch.Tensor) -> None:
+        flat = x.detach().float()
+        flat = flat.permute(*sorted(range(x.dim()), key=lambda a: -x.stride(a))).reshape(-1)
+        whole = flat.numel() // _CHUNK * _CHUNK if flat.numel() > _CHUNK * _CHUNK else 0
+        chunks, rest = flat[:whole].view(-1, _CHUNK), flat[whole:]
+        for side, extremes in enumerate((-torch.cat([chunks.amin(1), rest]), torch.cat([chunks.amax(1), rest]))):
+            self.holds_mask |= not side and bool(extremes.max() >= -MASKED)
+            merged = torch.cat([self.tails[side], extremes.nan_to_num_(0, 0, 0)])
+            self.tails[side] = merged.topk(min(_TAIL, len(merged)), sorted=False).values
+        self.count += flat.numel()
+
+    @property
+    def extremes(self) -> tuple[float, float]:
+        return -self.tails[0].max().item(), self.tails[1].max().item()
+
+    def encoding(self, bits: int, symmetric: bool = False) -> Encoding:
+        low, high = self.extremes
+        if bits > 8:
+            return Encoding.covering(low * _HEADROOM, high * _HEADROOM, bits, symmetric)
+        shares = torch.linspace(0.2, 1, 33, dtype=torch.float64)
+        limits = [tail.max() * shares for tail in self.tails]
+        clipping = [
+            (tail[None] - limit[:, None]).clamp(min=0).square().sum(1)
+            for tail, limit in zip(self.tails, limits, strict=True)
+        ]
+        rounding = self.count * ((limits[0][:, None] + limits[1]) / 255).square() / 12
+        error = rounding + _CLIPPING_WEIGHT * (clipping[0][:, None] + clipping[1])
+        below, above = divmod(int(error.argmin()), len(shares))
+        return Encoding.covering(-limits[0][below].item(), limits[1][above].item(), bits, symmetric)
+
+
+class SoftmaxRange(Range):
+    """What lies far below each row's peak adds nothing to a softmax, so it sets no range."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lowest, self.lowest_peak, self.highest, self.length = math.inf, math.inf, -math.inf, 1
+
+    def observe(self, x: torch.Tensor, dim: int = -1) -> None:
+        peaks = x.detach().amax(dim)
+        peaks = peaks[peaks > MASKED]
+        if peaks.numel():
+            self.lowest_peak = min(self.lowest_peak, peaks.min().item())
+            self.highest = max(self.highest, peaks.max().item())
+        self.length = x.shape[dim] if x.dim() else 1
+
+    def encoding(self, bits: int, symmetric: bool = False) -> Encoding:
+        if self.highest < self.lowest_peak:
+            return Encoding.covering(-1, 1, bits)
+        spare = (self.highest - self.lowest_peak) * (_HEADROOM - 1) * (bits > 8)
+        depth = _SOFTMAX_DEPTH[bits] + math.log(self.length)
+        return Encoding.covering(self.lowest_peak - spare - depth, self.highest + spare, bits)

@@ -1,0 +1,88 @@
+"""Which scheme each part of a model runs in, and the TOML file that records it."""
+
+import json
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Node
+
+from hexport.backend import files
+from hexport.backend.errors import InvalidInputError
+from hexport.backend.selection import Selector, names_of, selector_name
+from hexport.quantizer.schemes import Scheme, find_scheme
+
+VERSION = 1
+_MAX_BYTES = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Recipe:
+    precision: str
+    overrides: Mapping[Selector, str] = field(default_factory=dict)
+    """Other precisions, by module path, module type or operator. The most particular one wins."""
+    per_channel: bool = True
+    """Whether each output channel of a layer has its own weight scale."""
+
+    def __post_init__(self) -> None:
+        named = {selector_name(key): find_scheme(name).name for key, name in self.overrides.items()}
+        object.__setattr__(self, "overrides", named)
+        object.__setattr__(self, "precision", find_scheme(self.precision).name)
+
+    @property
+    def schemes(self) -> list[Scheme]:
+        return [find_scheme(name) for name in dict.fromkeys([self.precision, *self.overrides.values()])]
+
+    def scheme_of(self, node: Node) -> Scheme:
+        names = reversed(names_of(node) if self.overrides else [])
+        return find_scheme(next((self.overrides[n] for n in names if n in self.overrides), self.precision))
+
+    def __str__(self) -> str:
+        def quoted(text: str) -> str:
+            return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+        return "\n".join([
+            "# A hexport quantization recipe.",
+            f"version = {VERSION}",
+            f"precision = {quoted(self.precision)}",
+            f"per_channel = {str(self.per_channel).lower()}",
+            "",
+            "[overrides]",
+            *(f"{quoted(key)} = {quoted(name)}" for key, name in self.overrides.items()),
+            "",
+        ])  # fmt: skip
+
+    def save(self, path: files.PathLike) -> None:
+        files.write(path, str(self).encode())
+
+    @classmethod
+    def load(cls, path: files.PathLike) -> "Recipe":
+        try:
+            return cls._from_table(tomllib.loads(files.read_text(path, _MAX_BYTES)))
+        except (tomllib.TOMLDecodeError, InvalidInputError, RecursionError) as error:
+            raise InvalidInputError(f"Cannot use the recipe {path}: {error}") from None
+
+    @classmethod
+    def _from_table(cls, table: dict[str, Any]) -> "Recipe":
+        kinds = {"version": int, "precision": str, "per_channel": bool, "overrides": dict}
+        if not {"version", "precision"} <= table.keys():
+            raise InvalidInputError("it needs a version and a precision.")
+        if isinstance(table["version"], int) and table["version"] != VERSION:
+            raise InvalidInputError(f"it has version {table['version']}, and this hexport reads {VERSION}.")
+        for key, value in table.items():
+            if key not in kinds:
+                raise InvalidInputError(f"{key!r} is not one of {', '.join(kinds)}.")
+            if not isinstance(value, kinds[key]):
+                raise InvalidInputError(f"{key} must be a {kinds[key].__name__}, not {value!r}.")
+        overrides = dict(_dotted(table.get("overrides", {})))
+        return cls(table["precision"], overrides, table.get("per_channel", True))
+
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
+    """TOML reads an unquoted `encoder.pool` as tables within tables."""
+    return [
+        pair
+        for key, value in table.items()
+        for pair in (_dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)])
+    ]

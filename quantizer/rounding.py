@@ -1,0 +1,77 @@
+"""Rounds a layer's weights, given as a matrix of output channels by inputs."""
+
+import numpy as np
+import torch
+
+from hexport.backend.encoding import AnyEncoding, ChannelEncoding, Encoding
+from hexport.backend.weights import channel_encoding
+from hexport.quantizer.schemes import Scheme
+
+_DAMPING = 0.01
+_COLUMNS_AT_ONCE = 128
+
+
+def _best_steps(groups: torch.Tensor, bits: int, importance: torch.Tensor | float) -> torch.Tensor:
+    """For each run along the last axis, the step with the least error. 4 bits gain by clipping."""
+    highest = 2 ** (bits - 1) - 1
+    widest = (groups.abs().amax(-1, keepdim=True) / highest).clamp(min=1e-12)
+    best, least = widest, torch.full_like(widest, torch.inf)
+    for share in (1.0, 0.92, 0.85, 0.78, 0.7, 0.6, 0.5):
+        step = widest * share
+        rounded = (groups / step).round_().clamp_(-highest - 1, highest).mul_(step)
+        error = rounded.sub_(groups).square_().mul_(importance).sum(-1, keepdim=True)
+        best, least = torch.where(error < least, step, best), torch.minimum(error, least)
+    return best.squeeze(-1)
+
+
+def choose_encoding(
+    matrix: torch.Tensor, scheme: Scheme, per_channel: bool, blocks: bool, importance: torch.Tensor | None = None
+) -> AnyEncoding:
+    """`blocks` says whether the layer can have them. `importance` is each input's mean square."""
+    bits, size = scheme.weight_bits, scheme.block_size
+    assert bits
+    if not per_channel:
+        return Encoding(bits, max(matrix.abs().max().item(), 1e-9) / (2 ** (bits - 1) - 1), signed=True)
+    if bits > 4 or (size and not (blocks and matrix.shape[1] % size == 0)):
+        return channel_encoding(matrix.numpy(), 0, max(bits, 8))
+    weight = torch.ones(matrix.shape[1]) if importance is None else importance
+    if size:
+        steps = _best_steps(matrix.unflatten(1, (-1, size)), bits, weight.view(-1, size))
+        return ChannelEncoding.blockwise(steps.numpy(), axis=0, block_axis=1)
+    steps = _best_steps(matrix, bits, weight)
+    return ChannelEncoding(bits, torch.where(matrix.any(1), steps, steps.max()).numpy(), 0)
+
+
+def _steps(matrix: torch.Tensor, encoding: AnyEncoding) -> torch.Tensor:
+    steps = encoding.scale if isinstance(encoding, Encoding) else encoding.steps(tuple(matrix.shape))
+    return torch.as_tensor(steps, dtype=torch.float32).expand(matrix.shape)
+
+
+def round_to_nearest(matrix: torch.Tensor, encoding: AnyEncoding) -> torch.Tensor:
+    steps = _steps(matrix, encoding)
+    return (matrix / steps).round_().clamp_(*encoding.limits).mul_(steps)
+
+
+def round_with_feedback(matrix: torch.Tensor, encoding: AnyEncoding, covariance: torch.Tensor) -> torch.Tensor:
+    """GPTQ (Frantar et al., 2022): the inputs still to be rounded make up for each error."""
+    order = covariance.diagonal().argsort(descending=True)
+    hessian = covariance[order][:, order]
+    hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean() + 1e-12)
+    # The upper Cholesky factor of the inverse, from one factorization of the reversed matrix.
+    factor, failed = torch.linalg.cholesky_ex(hessian.flip(0, 1))
+    if failed:
+        return round_to_nearest(matrix, encoding)
+    upper = torch.linalg.solve_triangular(factor.flip(0, 1), torch.eye(len(order)), upper=True)
+    spread = (upper / upper.diagonal()[:, None]).contiguous()
+    columns, steps = matrix.T[order].contiguous(), _steps(matrix, encoding).T[order]
+    low, high = encoding.limits
+    for start in range(0, len(order), _COLUMNS_AT_ONCE):
+        end = min(start + _COLUMNS_AT_ONCE, len(order))
+        errors = torch.empty(end - start, len(matrix))
+        for index in range(start, end):
+            done = index - start
+            column = torch.addmv(columns[index], errors[:done].T, spread[start:index, index], alpha=-1)
+            columns[index] = (column / steps[index]).round_().clamp_(low, high).mul_(steps[index])
+            errors[done] = column - columns[index]
+        columns[end:].addmm_(spread[start:end, end:].T, errors, alpha=-1)
+    return columns[order.argsort()].T

@@ -1,0 +1,43 @@
+"""Predicts accuracy by running a finished graph in PyTorch, rounded as HTP will round it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from hexport.backend import reference
+from hexport.backend.encoding import Encoding
+from hexport.backend.ir import FLOAT, HALF, HALF_MAX, Graph, Node, Tensor
+from hexport.backend.kinds import MOVES
+
+
+def rounded(x: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+    low, high = (limit - encoding.zero_point for limit in encoding.limits)
+    return (x * (1 / encoding.scale)).round_().clamp_(low, high).mul_(encoding.scale)
+
+
+class Simulator:
+    def __init__(self, finished: Graph, real: Graph) -> None:
+        """It takes and gives tensors as `real`, the graph before quantization, does."""
+        integer_ends = {t.name for t in (*real.inputs, *real.outputs) if t.dtype != FLOAT}
+        self._graph = finished.copy()
+        self._stored: dict[Tensor, Encoding | None] = {}
+        for tensor in self._graph.tensors():
+            if tensor.name in integer_ends or not (tensor.encoding or tensor.dtype == HALF):
+                continue
+            if tensor.data is None:
+                self._stored[tensor] = tensor.encoding  # type: ignore[assignment]
+            elif tensor.encoding:
+                tensor.data = tensor.encoding.dequantize(tensor.data)
+            else:
+                tensor.data = reference.as_torch(tensor.data).float().numpy()
+            tensor.dtype, tensor.encoding = FLOAT, None
+
+    def _step(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        first, *others = reference.evaluate(node, inputs)
+        if node.output in self._stored and node.op not in MOVES:
+            encoding = self._stored[node.output]
+            first = rounded(first, encoding) if encoding else first.clamp(-HALF_MAX, HALF_MAX).half().float()
+        return [first, *others]
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return reference.run(self._graph, inputs, self._step)

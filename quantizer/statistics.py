@@ -1,0 +1,108 @@
+"""What calibration learns about a graph."""
+
+from collections import defaultdict
+
+import torch
+import torch.nn.functional as F
+
+from hexport.backend import reference
+from hexport.backend.ir import FLOAT, Graph, Node, Tensor
+from hexport.backend.kinds import ADD, CHANNEL_AXES, CLAMPS, MOVES, SELECT, VIEWS
+from hexport.quantizer.ranges import MASKED, Range, SoftmaxRange
+
+_WIDEST_COVARIANCE = 8192
+
+
+def _patches(node: Node, x: torch.Tensor) -> torch.Tensor | None:
+    """A row for each place where the layer applies its weights, in the order of `weight_matrix`."""
+    if node.op == "FullyConnected":
+        return x.reshape(-1, x.shape[-1])
+    if node.op != "Conv2d" or node.params["group"] > 1:
+        return None
+    (top, bottom), (left, right) = node.params["pad_amount"]
+    x = F.pad(x, (0, 0, left, right, top, bottom))
+    settings = zip(node.inputs[1].shape, node.params["stride"], node.params["dilation"], strict=False)
+    for axis, (taps, stride, gap) in enumerate(settings, start=1):
+        x = x.unfold(axis, (taps - 1) * gap + 1, stride)[..., ::gap]
+    return x.reshape(-1, node.inputs[1].size // node.inputs[1].shape[-1])
+
+
+class Moments:
+    """Of a layer's input."""
+
+    def __init__(self) -> None:
+        self.rows = self.patches = 0
+        self.total: torch.Tensor = torch.zeros(())
+        self.patch_total: torch.Tensor = torch.zeros(())
+        self.products: torch.Tensor | None = None
+
+    def observe(self, x: torch.Tensor) -> None:
+        self.rows += x.numel() // x.shape[-1]
+        self.total = self.total + x.sum(tuple(range(x.dim() - 1)))
+
+    def observe_patches(self, patches: torch.Tensor) -> None:
+        if self.products is None:
+            self.products = torch.zeros(patches.shape[1], patches.shape[1])
+        self.products.addmm_(patches.T, patches)
+        self.patches += len(patches)
+        self.patch_total = self.patch_total + patches.sum(0)
+
+    @property
+    def mean(self) -> torch.Tensor:
+        return self.total / self.rows
+
+    @property
+    def patch_mean(self) -> torch.Tensor:
+        return self.patch_total / self.patches
+
+    def covariance(self) -> torch.Tensor | None:
+        if self.products is None:
+            return None
+        return self.products / self.patches - torch.outer(self.patch_mean, self.patch_mean)
+
+
+class Statistics:
+    """Pass it to `reference.run` as the step."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.consumers = graph, graph.consumers()
+        self.with_covariance = False
+        self.ranges: dict[Tensor, Range] = {}
+        self.moments: defaultdict[object, Moments] = defaultdict(Moments)
+        for node in graph.nodes:
+            result, users = node.output, self.consumers[node.output]
+            if result.dtype != FLOAT or result.name or result.encoding:
+                continue
+            shares = node.op in MOVES and node.inputs[0].data is None
+            is_clamped = len(users) == 1 and users[0].op in CLAMPS and not users[0].delicate
+            if self._feeds_only_softmax(result) and not shares:
+                self.ranges[result] = SoftmaxRange()
+            elif not shares and not is_clamped:
+                self.ranges[result] = Range()
+
+    def _feeds_only_softmax(self, tensor: Tensor) -> bool:
+        users = self.consumers[tensor]
+        return bool(users) and all(
+            (user.op == "Softmax" and user.params.get("beta", 1) == 1)
+            or (user.op == "Reshape" and self._feeds_only_softmax(user.output))
+            for user in users
+        ) and all(user.output.shape[-1] == tensor.shape[-1] for user in users)
+
+    @staticmethod
+    def key(layer: Node) -> object:
+        """Linear layers that read one tensor share its moments."""
+        return layer.inputs[0] if layer.op == "FullyConnected" else layer
+
+    def __call__(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        results = reference.evaluate(node, inputs)
+        if node.output in self.ranges:
+            self.ranges[node.output].observe(results[0])
+        if node.op in CHANNEL_AXES and node.inputs[1].data is not None:
+            first = next(n for n in self.consumers[node.inputs[0]] if self.key(n) is self.key(node))
+            if first is node:
+                moments = self.moments[self.key(node)]
+                moments.observe(inputs[0])
+                patches = _patches(node, inputs[0]) if self.with_covariance else None
+                if patches is not None and patches.shape[1] <= _WIDEST_COVARIANCE:
+                    moments.observe_patches(patches)
+        return results

@@ -1,0 +1,133 @@
+"""Runs a file's delegates: QNN's through our binding, and others on ExecuTorch's own runtime."""
+
+import copy
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from hexport.backend.blob import Bytes
+from hexport.backend.errors import InvalidInputError
+from hexport.backend.ir import Tensor
+from hexport.backend.qnn.context import Context, open_blob
+from hexport.backend.qnn.system import GraphInfo
+from hexport.backend.specs import Options
+from hexport.runtime.pte import Delegate, MethodSpec
+
+QNN = "QnnBackend"
+
+Run = Callable[[Sequence[torch.Tensor]], None]
+"""Takes the delegate's inputs, then the tensors that receive its outputs."""
+
+
+def _tie(tensor: Tensor) -> str | None:
+    """The incumbent keeps a mutable buffer inside its delegate, and says so in the name."""
+    found = re.search(r"mutbuf_\d+", tensor.name)
+    return found and found[0]
+
+
+def arguments_of(graph: GraphInfo, options: Options) -> tuple[list[Tensor], list[Tensor]]:
+    """The graph's inputs and outputs that the program passes, in the order that it passes them."""
+    inputs, outputs = ([t for t in side if not _tie(t)] for side in (graph.inputs, graph.outputs))
+    if options.foreign:
+        return inputs, outputs
+    positions = {tensor: re.match(r"[^_]*_(\d+)", tensor.name) for tensor in inputs}
+    if not all(positions.values()):
+        raise InvalidInputError("A delegate's inputs are not named as the stock runtime needs.")
+    inputs.sort(key=lambda tensor: int(positions[tensor][1]))  # type: ignore[index]
+    return inputs, [tensor for tensor in outputs if tensor.name.startswith("output_")]
+
+
+class Delegates:
+    """Owns all that a file's delegates hold."""
+
+    def __init__(self, data: Bytes) -> None:
+        self._data = data
+        self._contexts: dict[tuple[int, int], Context] = {}
+        self._buffers: list[torch.Tensor] = []
+        self._parsed: Any = None
+
+    def prepare(self, name: str, method: MethodSpec, index: int, arguments: Sequence[int]) -> Run:
+        delegate = method.delegates[index]
+        if delegate.backend == QNN:
+            return self._qnn(name, delegate, len(arguments))
+        return self._other(name, index, delegate, arguments)
+
+    def _qnn(self, method: str, delegate: Delegate, count: int) -> Run:
+        options = Options.from_specs(delegate.specs)
+        if delegate.location not in self._contexts:
+            self._contexts[delegate.location] = open_blob(delegate.data, options.performance_mode)
+        context = self._contexts[delegate.location]
+        if method not in context.info.graphs:
+            raise InvalidInputError(
+                f"The method {method} has a delegate whose graphs are {list(context.info.graphs)}."
+            )
+        graph = context.info.graphs[method]
+        passed = [tensor for side in arguments_of(graph, options) for tensor in side]
+        if len(passed) != count:
+            raise InvalidInputError(f"A delegate has {len(passed)} tensors, and is given {count}.")
+        own = {
+            _tie(t) or t.name: torch.zeros(t.size * t.dtype.itemsize, dtype=torch.uint8)
+            for t in graph.inputs + graph.outputs
+            if t not in passed
+        }
+        self._buffers += own.values()
+        sources: list[Any] = [
+            passed.index(t) if t in passed else own[_tie(t) or t.name]
+            for t in graph.inputs + graph.outputs
+        ]
+
+        def run(tensors: Sequence[torch.Tensor]) -> None:
+            bound = [tensors[source] if isinstance(source, int) else source for source in sources]
+            context.execute(method, [(tensor.data_ptr(), tensor.nbytes) for tensor in bound])
+
+        return run
+
+    def _other(self, method: str, index: int, delegate: Delegate, arguments: Sequence[int]) -> Run:
+        """Cut the one call out as a program of its own, for ExecuTorch to run.
+
+        A call does not say which of its tensors are results, so all go in and all come back.
+        """
+        from executorch.exir import schema
+        from executorch.exir._serialize._program import (
+            PTEFile,
+            deserialize_pte_binary,
+            serialize_pte_binary,
+        )
+        from executorch.runtime import Runtime
+
+        if not Runtime.get().backend_registry.is_available(delegate.backend):
+            raise InvalidInputError(f"The installed ExecuTorch has no {delegate.backend}.")
+        self._parsed = whole = self._parsed or deserialize_pte_binary(bytes(self._data))
+        plan = copy.copy(next(p for p in whole.program.execution_plan if p.name == method))
+        plan.values = [copy.deepcopy(plan.values[value]) for value in arguments]
+        for value in plan.values:
+            value.val.allocation_info, value.val.data_buffer_idx = None, 0
+        slots = list(range(len(arguments)))
+        plan.inputs, plan.outputs = slots, slots
+        call = schema.Instruction(schema.DelegateCall(0, slots))
+        plan.chains = [schema.Chain(plan.inputs, plan.outputs, [call], None)]
+        plan.delegates, plan.operators = [copy.deepcopy(plan.delegates[index])], []
+        plan.delegates[0].processed.index, plan.non_const_buffer_sizes = 0, [0]
+        program = copy.copy(whole.program)
+        program.execution_plan, program.constant_buffer = [plan], [schema.Buffer(b"")]
+        program.backend_delegate_data = [schema.BackendDelegateInlineData(bytes(delegate.data))]
+        alone = serialize_pte_binary(PTEFile(program, None, whole.named_data), extract_delegate_segments=True)
+        loaded = Runtime.get().load_program(bytes(alone))
+
+        def run(tensors: Sequence[torch.Tensor]) -> None:
+            results = loaded.load_method(method).execute(list(tensors))
+            for target, result in zip(tensors, results, strict=True):
+                target.resize_(result.shape).copy_(result)
+
+        return run
+
+    def reset(self) -> None:
+        for buffer in self._buffers:
+            buffer.zero_()
+
+    def close(self) -> None:
+        for context in self._contexts.values():
+            context.close()
+        self._contexts, self._parsed, self._data = {}, None, b""

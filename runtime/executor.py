@@ -1,0 +1,156 @@
+"""Steps through one method's instructions, in the memory that the file plans for it."""
+
+import contextlib
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hexport.backend.errors import HexportError, InvalidInputError
+from hexport.runtime import kernels
+from hexport.runtime.delegates import Delegates
+from hexport.runtime.pte import Indices, MethodSpec, Step, TensorSpec
+
+SHARED_BUFFER = 2
+"""The buffer in which ExecuTorch puts the state that a file's methods share."""
+
+
+def _zeros(size: int) -> torch.Tensor:
+    return torch.zeros(size, dtype=torch.uint8)
+
+
+def _bytes(data: memoryview) -> torch.Tensor:
+    return torch.from_numpy(np.array(data, np.uint8))
+
+
+def _viewed(memory: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
+    stored = memory.view(getattr(torch, spec.dtype)).view([spec.shape[a] for a in spec.dim_order])
+    return stored.permute([spec.dim_order.index(axis) for axis in range(len(spec.shape))])
+
+
+def _resizing() -> Any:
+    """PyTorch warns when it resizes an out tensor, which is how dynamic shapes are meant to work."""
+    return warnings.catch_warnings(action="ignore", category=UserWarning)
+
+
+def check_input(position: int, given: Any, spec: Any) -> None:
+    """The stock runtime's delegate checks nothing, and would read rubbish."""
+    if not isinstance(spec, TensorSpec):
+        if isinstance(given, torch.Tensor) or given != spec:
+            raise InvalidInputError(f"Input {position} was fixed to {spec!r} when it was exported.")
+        return
+    if not isinstance(given, torch.Tensor):
+        raise InvalidInputError(f"Input {position} must be a tensor, not {type(given).__name__}.")
+    if given.dtype != getattr(torch, spec.dtype):
+        raise InvalidInputError(
+            f"Input {position} must be torch.{spec.dtype}, not {given.dtype}. "
+            f"Convert it with .to(torch.{spec.dtype})."
+        )
+    if given.shape != spec.shape and not (
+        spec.dynamic
+        and given.dim() == len(spec.shape)
+        and all(size <= bound for size, bound in zip(given.shape, spec.shape, strict=True))
+    ):
+        raise InvalidInputError(
+            f"Input {position} must have {'at most ' if spec.dynamic else ''}the shape "
+            f"{list(spec.shape)}, not {list(given.shape)}."
+        )
+
+
+class Executor:
+    def __init__(
+        self, name: str, spec: MethodSpec, delegates: Delegates, shared: dict[int, torch.Tensor]
+    ) -> None:
+        """`shared` holds the buffers of state that are common to the file's methods, by size."""
+        self.spec = spec
+        self._buffers = [_zeros(size) for size in spec.buffer_sizes]
+        is_new = True
+        if len(self._buffers) == SHARED_BUFFER + 1:
+            own = self._buffers[SHARED_BUFFER]
+            self._buffers[SHARED_BUFFER] = shared.setdefault(len(own), own)
+            is_new = self._buffers[SHARED_BUFFER] is own
+        self._values = [self._allocated(value) for value in spec.values]
+        self.initialize(shared_too=is_new)
+        self._dynamic = {i for i, v in enumerate(spec.values) if isinstance(v, TensorSpec) and v.dynamic}
+        self._changed_inputs = spec.changed_inputs
+        self._steps = self._prepared(name, delegates)
+
+    def _allocated(self, value: Any) -> Any:
+        if not isinstance(value, TensorSpec):
+            return value
+        if value.place:
+            buffer, offset = value.place
+            return _viewed(self._buffers[buffer][offset : offset + value.nbytes], value)
+        return _viewed(_zeros(value.nbytes) if value.data is None else _bytes(value.data), value)
+
+    def initialize(self, shared_too: bool = True) -> None:
+        for value in self.spec.values:
+            if isinstance(value, TensorSpec) and value.place and value.data:
+                buffer, offset = value.place
+                if shared_too or buffer != SHARED_BUFFER:
+                    self._buffers[buffer][offset : offset + value.nbytes] = _bytes(value.data)
+
+    def clear(self) -> None:
+        for buffer in self._buffers:
+            buffer.zero_()
+
+    def _prepared(self, name: str, delegates: Delegates) -> list[Any]:
+        spec, steps = self.spec, []
+        for step, subject, arguments in spec.instructions:
+            function: Any = None
+            if step == Step.KERNEL:
+                function = kernels.find(*spec.operators[subject])
+            elif step == Step.DELEGATE:
+                if not all(isinstance(spec.values[index], TensorSpec) for index in arguments):
+                    raise InvalidInputError("A delegate is given something other than tensors.")
+                function = delegates.prepare(name, spec, subject, arguments)
+            steps.append((step, subject, arguments, function))
+        return steps
+
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
+        spec, values = self.spec, self._values
+        if len(inputs) != len(spec.inputs):
+            raise InvalidInputError(f"Expected {len(spec.inputs)} inputs, and got {len(inputs)}.")
+        for position, (index, given) in enumerate(zip(spec.inputs, inputs, strict=True)):
+            check_input(position, given, spec.values[index])
+        for index, given in zip(spec.inputs, inputs, strict=True):
+            if isinstance(given, torch.Tensor):
+                if index in self._dynamic:
+                    values[index].resize_(given.shape)
+                values[index].copy_(given.detach() if given.requires_grad else given)
+        try:
+            self._execute()
+        except HexportError:
+            raise
+        except (RuntimeError, TypeError, ValueError, IndexError, AttributeError) as error:
+            raise InvalidInputError(f"An operator on the CPU failed: {error}") from error
+        for position in self._changed_inputs:
+            inputs[position].detach().copy_(values[spec.inputs[position]])
+        results = (values[index] for index in spec.outputs)
+        return [result.clone() if isinstance(result, torch.Tensor) else result for result in results]
+
+    def _execute(self) -> None:
+        values, steps, position = self._values, self._steps, 0
+        while position < len(steps):
+            step, subject, arguments, function = steps[position]
+            position += 1
+            if step == Step.DELEGATE:
+                function([values[index] for index in arguments])
+            elif step == Step.KERNEL:
+                operands = [self._argument(index) for index in arguments]
+                with _resizing() if self._dynamic else contextlib.nullcontext():
+                    result = function(operands)
+                if result is not None:
+                    values[arguments[-1]] = result
+            elif step == Step.MOVE:
+                values[arguments[0]] = values[subject]
+            elif step == Step.JUMP_IF_FALSE and not torch.as_tensor(values[subject]).all():
+                position = arguments[0]
+
+    def _argument(self, index: int) -> Any:
+        value = self._values[index]
+        if isinstance(value, Indices):
+            return [None if item < 0 else self._values[item] for item in value]
+        return value

@@ -1,0 +1,136 @@
+"""A loaded .pte."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from hexport.backend.blob import Bytes
+from hexport.backend.encoding import AnyEncoding
+from hexport.backend.errors import InvalidInputError, QnnError
+from hexport.backend import files
+from hexport.runtime import buckets, contexts, pte, structure
+from hexport.runtime.delegates import Delegates
+from hexport.runtime.executor import Executor
+
+CPU_SUFFIX = "_cpu"
+"""`forward_cpu` is the copy of `forward` that needs no NPU."""
+
+
+def _as_tensor(array: Any) -> Any:
+    if not isinstance(array, np.ndarray | np.generic):
+        return array
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
+
+
+class Model:
+    """Call it like the PyTorch model. It keeps its state between calls, and is safe across threads."""
+
+    def __init__(self, data: Bytes) -> None:
+        self._data, self._specs = data, pte.read(data)
+        self._buckets = buckets.read(self._specs)
+        self._lock = threading.Lock()
+        copies = {name: name + CPU_SUFFIX for name in self._specs if name + CPU_SUFFIX in self._specs}
+        runnable = [name for name in self._specs if name not in (*copies.values(), buckets.METHOD)]
+        self.methods: list[str] = list(dict.fromkeys([*self._buckets, *runnable]))
+        self.on_cpu = False
+        """Whether the NPU could not be used, so that the file's CPU copy runs in its place."""
+        try:
+            self._start({name: name for name in runnable})
+        except QnnError as error:
+            self._delegates.close()
+            if not copies:
+                raise QnnError(
+                    f"The NPU cannot run this file. {error} Run `hexport doctor` to find the "
+                    "cause, or lower with cpu_copy=True to carry a version for the CPU."
+                ) from None
+            warnings.warn(f"Running on the CPU, since the NPU cannot. {error}", stacklevel=3)
+            self.on_cpu = True
+            self._start({name: copies.get(name, name) for name in runnable})
+        self._shapes = {name: structure.of(spec) for name, spec in self._specs.items()}
+
+    def _start(self, stored_as: dict[str, str]) -> None:
+        self._delegates, shared = Delegates(self._data), dict[int, torch.Tensor]()
+        try:
+            self._executors = {
+                name: Executor(stored, self._specs[stored], self._delegates, shared)
+                for name, stored in stored_as.items()
+            }
+        except QnnError:
+            raise
+        except (RuntimeError, IndexError) as error:
+            raise InvalidInputError(f"The .pte file cannot be loaded: {error}") from error
+
+    def _stored_name(self, method: str) -> str:
+        if method not in self.methods:
+            raise InvalidInputError(f"There is no method {method!r}. The file has {self.methods}.")
+        return self._buckets[method].methods[0] if method in self._buckets else method
+
+    def run_flat(self, method: str, inputs: Sequence[Any]) -> list[Any]:
+        """Flat tensors in and out, as on the stock runtime."""
+        name, table = self._stored_name(method), self._buckets.get(method)
+        name, fitted = table.pick(self._specs, inputs) if table else (name, inputs)
+        with self._lock:
+            if name not in self._executors:
+                raise InvalidInputError("This model was closed.")
+            outputs = self._executors[name].run(fitted)
+        return table.cropped(self._specs, name, inputs, outputs) if table else outputs
+
+    def flatten(self, method: str, *inputs: Any, **keywords: Any) -> list[Any]:
+        """The inputs as `run_flat` takes them."""
+        if keywords or not all(isinstance(x, torch.Tensor) for x in inputs):
+            flat = structure.flatten(self._shapes[self._stored_name(method)][0], inputs, keywords)
+            return [_as_tensor(x) for x in flat]
+        return list(inputs)
+
+    def run(self, method: str, /, *inputs: Any, **keywords: Any) -> Any:
+        """Outputs nest as the model's did. They are NumPy arrays if the first input is one."""
+        output_shape = self._shapes[self._stored_name(method)][1]
+        outputs = self.run_flat(method, self.flatten(method, *inputs, **keywords))
+        if isinstance(next(iter(inputs or keywords.values()), None), np.ndarray):
+            outputs = [x.numpy() if isinstance(x, torch.Tensor) else x for x in outputs]
+        return structure.nest(output_shape, outputs)
+
+    def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
+        return self.run(self.methods[0] if len(self.methods) == 1 else "forward", *inputs, **keywords)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        """`model.decode(x)` is `model.run("decode", x)`."""
+        if name not in self.__dict__.get("methods", ()):
+            raise AttributeError(f"The model has no attribute or method {name!r}.")
+        return functools.partial(self.run, name)
+
+    def encodings(self, method: str = "forward") -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
+        """The scale and zero point of each integer input and output; None for the others."""
+        name = self._stored_name(method)
+        return contexts.edge_encodings(name, self._specs[name])
+
+    def reset(self) -> None:
+        """Put every buffer back to the value that it had in PyTorch."""
+        with self._lock:
+            self._delegates.reset()
+            for executor in self._executors.values():
+                executor.clear()
+            for executor in self._executors.values():
+                executor.initialize()
+
+    def close(self) -> None:
+        """Free the NPU's memory now, and not when the model is collected."""
+        with self._lock:
+            self._delegates.close()
+            self._executors = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def load(source: files.PathLike | Bytes) -> Model:
+    """Open a .pte from its path or its bytes."""
+    return Model(files.read(source))

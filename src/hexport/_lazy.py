@@ -1,0 +1,27 @@
+"""Lets a package import its public names on first use, since PyTorch takes seconds to load."""
+
+import ast
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def lazy_names(package: str) -> tuple[list[str], Callable[[str], Any]]:
+    """`__all__` and `__getattr__` for the names that the package imports under TYPE_CHECKING."""
+    tree = ast.parse(inspect.getsource(sys.modules[package]))
+    guarded = next(statement for statement in tree.body if isinstance(statement, ast.If))
+    homes = {
+        alias.name: statement.module
+        for statement in guarded.body
+        if isinstance(statement, ast.ImportFrom) and statement.module
+        for alias in statement.names
+    }
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(homes[name]), name)
+
+    return list(homes), find
