@@ -32,7 +32,13 @@ def worst_sqnr(expected: Sequence[Sequence[Any]], actual: Sequence[Sequence[Any]
     for run in zip(expected, actual, strict=True):
         for position, (wanted, found) in enumerate(zip(*run, strict=True)):
             if isinstance(wanted, torch.Tensor):
-                pooled[wanted.is_floating_point(), position].append((wanted.flatten(), found.flatten()))
+                pooled[wanted.is_floating_point(), position].append(
+                    (wanted.flatten(), found.flatten())
+                )
     any_real = any(is_real for is_real, _ in pooled)
-    chosen = (zip(*pairs, strict=True) for (is_real, _), pairs in pooled.items() if is_real == any_real)
-    return min((sqnr(torch.cat(wanted), torch.cat(found)) for wanted, found in chosen), default=math.inf)
+    chosen = (
+        zip(*pairs, strict=True) for (is_real, _), pairs in pooled.items() if is_real == any_real
+    )
+    return min(
+        (sqnr(torch.cat(wanted), torch.cat(found)) for wanted, found in chosen), default=math.inf
+    )

@@ -85,7 +85,9 @@ class Builder:
         if encoding is None and core.size <= WORTH_SCANNING and (core == core.flat[0]).all():
             core = core[(slice(1),) * core.ndim]
         tensor = Tensor.of(_narrowed(np.asarray(core)), encoding)
-        if tensor.size == 1:  # So that nodes which differ only in their copy of a number are reused.
+        if (
+            tensor.size == 1
+        ):  # So that nodes which differ only in their copy of a number are reused.
             key = tensor.shape, tensor.dtype, encoding, _hashable(tensor.data)
             (tensor,) = self._known.setdefault(key, [tensor])
         return Value(self, tensor, Layout.dense(core.shape).expand(array.shape))

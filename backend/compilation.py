@@ -95,7 +95,9 @@ class Cache(OrderedDict[bytes, Compiled]):
     """Spares ExecuTorch's route from compiling a partition both to try it and to keep it."""
 
 
-def compile_graphs(graphs: dict[str, Graph], options: Options, cache: Cache | None = None) -> Compiled:
+def compile_graphs(
+    graphs: dict[str, Graph], options: Options, cache: Cache | None = None
+) -> Compiled:
     if cache is not None:
         key = _digest(graphs, options)
         if key not in cache:

@@ -11,11 +11,17 @@ from torch.fx import Graph, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
-from hexport.backend.program import Program, is_random, is_static, results_of
-from hexport.backend.registry import LOWERINGS, Role, aten, lowering_of
+from hexport.backend.ops.shape import cast, reshape
+from hexport.backend.program import Program, call, is_random, is_static, results_of
+from hexport.backend.registry import LOWERINGS, Role, aten, lowering_of, target_of
+from hexport.backend.selection import UNIT, unit_of
 
+_LARGE_TABLE = 1 << 20
 _CHECKS = (aten._assert_tensor_metadata.default, aten._assert_async.msg, aten._assert_async.default)
-_SCOPES = (torch.ops.higher_order.wrap_with_set_grad_enabled, torch.ops.higher_order.wrap_with_autocast)
+_SCOPES = (
+    torch.ops.higher_order.wrap_with_set_grad_enabled,
+    torch.ops.higher_order.wrap_with_autocast,
+)
 
 
 @functools.cache
@@ -42,13 +48,13 @@ def _trace(node: Node) -> Graph | None:
     try:
         with torch.no_grad(), results_of(node)[0].fake_mode:  # type: ignore[attr-defined]
             traced = make_fx(run, wanted)(*values)
-            if any(map(_mutates, traced.graph.nodes)):
+            if any(map(mutates, traced.graph.nodes)):
                 traced = make_fx(torch.func.functionalize(traced), wanted)(*values)
     except Exception:  # Whatever stopped it, the node stays whole and goes to the CPU.
         return None
     steps = [step for step in traced.graph.nodes if step.op not in ("placeholder", "output")]
     usable = all(s.op == "call_function" and s.target != node.target for s in steps)
-    return traced.graph if usable and not any(map(_mutates, steps)) else None  # type: ignore[no-any-return]
+    return traced.graph if usable and not any(map(mutates, steps)) else None  # type: ignore[no-any-return]
 
 
 def inline(graph: Graph, wanted: Callable[[Node], bool]) -> bool:
@@ -63,7 +69,7 @@ def inline(graph: Graph, wanted: Callable[[Node], bool]) -> bool:
             result = graph.graph_copy(traced, copies)
         for step, twin in copies.items():
             if step.op != "placeholder":
-                twin.meta = node.meta | {"val": step.meta.get("val")}
+                twin.meta = node.meta | {"val": step.meta.get("val"), UNIT: unit_of(node)}
         if isinstance(result, Node):
             node.replace_all_uses_with(result)
         else:
@@ -75,7 +81,7 @@ def inline(graph: Graph, wanted: Callable[[Node], bool]) -> bool:
     return changed
 
 
-def _mutates(node: Node) -> bool:
+def mutates(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
@@ -108,12 +114,52 @@ def _functional_twin(node: Node, position: dict[Node, int]) -> Any:
 def remove_mutation(graph: Graph) -> bool:
     """Rewrite in-place operators that change only temporaries. Returns whether none is left."""
     position = {node: index for index, node in enumerate(graph.nodes)}
-    for node in filter(_mutates, graph.nodes):
+    for node in filter(mutates, graph.nodes):
         node.target = _functional_twin(node, position) or node.target
-    return not any(_mutates(node) or node.target in _SCOPES for node in graph.nodes)
+    return not any(mutates(node) or node.target in _SCOPES for node in graph.nodes)
 
 
-def normalized(exported: ExportedProgram) -> Program:
+def _table_lookups(node: Node) -> list[Node]:
+    """The embeddings in large tables that take the node, or a reshape of it, as their indices."""
+    found = []
+    for user in node.users:
+        if target_of(user) == aten.embedding.default and user.args[1] is node:
+            found += [user] if results_of(user.args[0])[0].numel() >= _LARGE_TABLE else []  # type: ignore[arg-type]
+        elif (lowering := lowering_of(user)) and lowering.function is reshape:
+            found += _table_lookups(user)
+    return found
+
+
+def is_index_cast(node: Node) -> bool:
+    """HTP fetches single rows of a table only for indices that are int32 inputs of the delegate.
+
+    If it casts them itself, it streams the whole table on every run.
+    """
+    lowering, source = lowering_of(node), next(iter(node.all_input_nodes), None)
+    if not lowering or lowering.function is not cast or not source or source.op != "placeholder":
+        return False
+    types = [results_of(item)[0].dtype for item in (source, node)]
+    return types == [torch.int64, torch.int32] and bool(_table_lookups(node))
+
+
+def _cast_indices(graph: Graph) -> None:
+    for source in graph.find_nodes(op="placeholder"):
+        if not is_static(source) or results_of(source)[0].dtype != torch.int64:
+            continue
+        for lookup in _table_lookups(source):
+            with graph.inserting_before(lookup):
+                narrow = graph.call_function(
+                    aten._to_copy.default, (source,), {"dtype": torch.int32}
+                )
+                shaped = graph.call_function(
+                    aten.view.default, (narrow, list(results_of(lookup)[0].shape[:-1]))
+                )
+            for node in (narrow, shaped):
+                node.meta = lookup.meta | {"val": call(node, lambda operand: operand.meta["val"])}
+            lookup.update_arg(1, shaped)
+
+
+def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program:
     """A copy of the program that changes nothing in place, in operators that have lowerings."""
     graph = Graph()
     graph.output(graph.graph_copy(exported.graph, {}))
@@ -122,9 +168,11 @@ def normalized(exported: ExportedProgram) -> Program:
             graph.erase_node(node)
     if not remove_mutation(graph):
         functional = exported.run_decompositions({})
-        if not any(map(_mutates, functional.graph.nodes)):
-            return normalized(functional)
+        if not any(map(mutates, functional.graph.nodes)):
+            return normalized(functional, cast_indices)
         return Program(functional)
+    if cast_indices:
+        _cast_indices(graph)
     program = Program(exported, graph)
     if inline(graph, lambda node: not lowering_of(node) and not program.is_constant(node)):
         program = Program(exported, graph)

@@ -60,11 +60,16 @@ class Draft:
         """The graph, once, with its ends in the order that ExecuTorch chose."""
         graph, self.graph = self.graph, None
         wanted = [[node.meta.get(PORT, "") for node in side] for side in (inputs, outputs)]
-        if graph is None or list(map(sorted, wanted)) != [sorted(self.inputs), sorted(self.outputs)]:
+        if graph is None or list(map(sorted, wanted)) != [
+            sorted(self.inputs),
+            sorted(self.outputs),
+        ]:
             return None
         graph.inputs = [graph.inputs[self.inputs.index(name)] for name in wanted[0]]
         graph.outputs = [graph.outputs[self.outputs.index(name)] for name in wanted[1]]
-        for side, tensors, names in zip(("input", "output"), (graph.inputs, graph.outputs), wanted, strict=True):
+        for side, tensors, names in zip(
+            ("input", "output"), (graph.inputs, graph.outputs), wanted, strict=True
+        ):
             for position, (tensor, name) in enumerate(zip(tensors, names, strict=True)):
                 tensor.name = edge_name(side, position, name)
         return graph
@@ -102,7 +107,9 @@ def _compile(programs: dict[str, ExportedProgram], options: Options) -> dict[str
     try:
         drafts = {method: _graph_of(program) for method, program in programs.items()}
         cache = next(iter(drafts.values()))[1]
-        finished, compiled = compilation.build({m: g for m, (g, _) in drafts.items()}, options, cache)
+        finished, compiled = compilation.build(
+            {m: g for m, (g, _) in drafts.items()}, options, cache
+        )
     except RefusedError as error:
         raise LoweringError(
             f"HTP cannot run the whole program: {error}. "
@@ -110,7 +117,9 @@ def _compile(programs: dict[str, ExportedProgram], options: Options) -> dict[str
         ) from None
     data, results = blob.wrap(compiled.binary), {}
     for method, program in programs.items():
-        handles = {n.name: n.meta["debug_handle"] for n in program.graph.nodes if "debug_handle" in n.meta}
+        handles = {
+            n.name: n.meta["debug_handle"] for n in program.graph.nodes if "debug_handle" in n.meta
+        }
         results[method] = PreprocessResult(data, debug_handles(finished[method], handles))  # type: ignore[arg-type]
     return results
 
@@ -123,8 +132,12 @@ class HtpBackend(BackendDetails):  # type: ignore[misc]
         return edge_program  # It is only read, so its weights need no copy.
 
     @staticmethod
-    def preprocess(edge_program: ExportedProgram, compile_specs: list[CompileSpec]) -> PreprocessResult:
-        results = HtpBackend.preprocess_multimethod({"forward": [edge_program]}, {"forward": [compile_specs]})
+    def preprocess(
+        edge_program: ExportedProgram, compile_specs: list[CompileSpec]
+    ) -> PreprocessResult:
+        results = HtpBackend.preprocess_multimethod(
+            {"forward": [edge_program]}, {"forward": [compile_specs]}
+        )
         return results["forward"][0]
 
     @classmethod
@@ -141,7 +154,9 @@ class HtpBackend(BackendDetails):  # type: ignore[misc]
                 if ready := precompiled.found_in(program, method):
                     results[method, index] = PreprocessResult(*ready)
                 else:
-                    contexts[index, Options.from_specs(compile_specs[method][index])][method] = program
+                    contexts[index, Options.from_specs(compile_specs[method][index])][method] = (
+                        program
+                    )
         for (index, options), members in contexts.items():
             results |= {(m, index): result for m, result in _compile(members, options).items()}
         return {m: [results[m, i] for i in range(len(ps))] for m, ps in edge_programs.items()}

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 import torch
 
 from hexport.backend import compilation
-from hexport.backend.ir import FLOAT, Graph, Node, Tensor
+from hexport.backend.ir import Graph, Node, Tensor
 from hexport.backend.qnn.context import Context
 from hexport.backend.socs import DEFAULT_SOC
 from hexport.backend.specs import Options
 
 
-def run_finished(graph: Graph, options: Options, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def run_finished(
+    graph: Graph, options: Options, inputs: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
     context = Context(compilation.compile_graphs({"forward": graph}, options).binary)
     arrays = {tensor.name: x.numpy() for tensor, x in zip(graph.inputs, inputs, strict=True)}
     return [torch.from_numpy(result) for result in context.run("forward", arrays)]

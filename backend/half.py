@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 
 from hexport.backend import reference
@@ -15,15 +14,12 @@ from hexport.backend.accuracy import sqnr
 from hexport.backend.errors import RefusedError
 from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, HALF_TINY, INT, Graph, Node, Tensor
 from hexport.backend.kinds import (
-    ADD,
     CLAMPS,
     COMPARISONS,
     ELEMENTWISE,
     MASK_CARRIERS,
     MOVES,
     MULTIPLY,
-    SELECT,
-    SUBTRACT,
 )
 from hexport.backend.precision import to_half
 from hexport.backend.rewrites.rescaling import rescale
@@ -42,7 +38,6 @@ _FORGET_MASKS = (
     | {"Softmax", "Sigmoid", "Tanh", "ElementWiseExp", "ElementWiseMaximum", "ElementWiseMinimum"}
     | {"ReduceMax", "ReduceMin", "PoolMax2d", "Argmax", "Argmin", "TopK"}
 )
-
 
 
 def _peak(value: torch.Tensor) -> float:
@@ -94,20 +89,26 @@ def _escaping_masks(graph: Graph, masks: dict[Tensor, list[Node]]) -> dict[str, 
     for node in graph.nodes:
         if node.op not in MASK_CARRIERS | _FORGET_MASKS:
             for tensor in node.inputs:
-                if tensor in masks or (node.op in ELEMENTWISE and _constant_peak(tensor) > HALF_MAX):
+                if tensor in masks or (
+                    node.op in ELEMENTWISE and _constant_peak(tensor) > HALF_MAX
+                ):
                     guilty += [*masks.get(tensor, ()), node]
     return _blame(graph, guilty, "a constant past fp16's 65504 would reach the result")
 
 
 def _inexact_integers(graph: Graph) -> dict[str, str]:
     """Integers of any size may come at run time, so none may be rounded and then magnified."""
-    unbounded = {tensor for tensor in graph.inputs if tensor.dtype.kind == "i" and tensor.dtype.itemsize > 1}
+    unbounded = {
+        tensor for tensor in graph.inputs if tensor.dtype.kind == "i" and tensor.dtype.itemsize > 1
+    }
     guilty: list[Node] = []
     for node in graph.nodes:
         if unbounded.isdisjoint(node.inputs[:1] if node.op in MOVES else node.inputs):
             continue
         if any(tensor.dtype == FLOAT and tensor in unbounded for tensor in node.inputs):
-            small = any(t.data is not None and abs(t.data).max() < _EXACT_INTEGERS for t in node.inputs)
+            small = any(
+                t.data is not None and abs(t.data).max() < _EXACT_INTEGERS for t in node.inputs
+            )
             if _is_step(node) or node.op in _PERIODIC or (node.op in COMPARISONS and not small):
                 guilty += _chain(graph, node)[0]
         if node.op in _CHEAP and node.output.dtype != BOOL:
@@ -152,7 +153,9 @@ class _Trial:
 _MAGNIFY_SMALL = {"ElementWiseLog", "ElementWiseRsqrt", "ElementWiseDivide"}
 
 
-def _in_half(graph: Graph, inputs: Sequence[torch.Tensor], exact: _Trial) -> tuple[list[torch.Tensor], list[Node]]:
+def _in_half(
+    graph: Graph, inputs: Sequence[torch.Tensor], exact: _Trial
+) -> tuple[list[torch.Tensor], list[Node]]:
     """The outputs if every tensor is rounded, and the roundings that then go the other way."""
     flipped = []
 
@@ -161,7 +164,10 @@ def _in_half(graph: Graph, inputs: Sequence[torch.Tensor], exact: _Trial) -> tup
 
     def step(node: Node, values: list[torch.Tensor]) -> list[torch.Tensor]:
         if node.op in _CHEAP:
-            values = [rounded(v) if t.data is not None and t.dtype == FLOAT else v for t, v in zip(node.inputs, values, strict=True)]
+            values = [
+                rounded(v) if t.data is not None and t.dtype == FLOAT else v
+                for t, v in zip(node.inputs, values, strict=True)
+            ]
         results = reference.evaluate(node, values)
         if node in exact.steps and not torch.equal(results[0], exact.steps[node]):
             flipped.append(node)
@@ -177,16 +183,26 @@ def check(graph: Graph) -> None:
         raise RefusedError(reasons)
 
 
-def try_out(graph: Graph, inputs: Sequence[torch.Tensor], may_rescale: bool = True) -> list[torch.Tensor]:
+def try_out(
+    graph: Graph, inputs: Sequence[torch.Tensor], may_rescale: bool = True
+) -> list[torch.Tensor]:
     """Run the graph. Rescale it, or raise RefusedError, where fp16 fails on these inputs."""
     exact = _Trial()
     outputs, peaks = reference.run(graph, inputs, exact), exact.peaks
     reasons = {}
     for node in graph.nodes:
         if node.op in _PERIODIC and peaks.get(node.inputs[0], 0) > _WIDEST_ANGLE:
-            reasons |= _blame(graph, _chain(graph, node)[0], "fp16 is too coarse for angles this large")
-        if node.op == "Cast" and node.inputs[0].dtype == INT and peaks.get(node.output, 0) > _EXACT_INTEGERS:
-            reasons |= _blame(graph, [node], "the example has integers past 2048, which fp16 rounds")
+            reasons |= _blame(
+                graph, _chain(graph, node)[0], "fp16 is too coarse for angles this large"
+            )
+        if (
+            node.op == "Cast"
+            and node.inputs[0].dtype == INT
+            and peaks.get(node.output, 0) > _EXACT_INTEGERS
+        ):
+            reasons |= _blame(
+                graph, [node], "the example has integers past 2048, which fp16 rounds"
+            )
     if reasons:
         raise RefusedError(reasons)
     masks = mask_tensors(graph)
@@ -194,7 +210,13 @@ def try_out(graph: Graph, inputs: Sequence[torch.Tensor], may_rescale: bool = Tr
         return try_out(graph, inputs, may_rescale=False)
     past = {tensor for tensor, peak in peaks.items() if peak > HALF_MAX}
     large = {tensor for tensor, peak in peaks.items() if peak > _EXACT_INTEGERS}
-    odd = {t for node in graph.nodes if node.op == MULTIPLY for t in node.inputs if 0 < _constant_peak(t) < _SMALLEST_PRECISE}
+    odd = {
+        t
+        for node in graph.nodes
+        if node.op == MULTIPLY
+        for t in node.inputs
+        if 0 < _constant_peak(t) < _SMALLEST_PRECISE
+    }
     # A mask that only comes from constants was found safe without running anything.
     scaled_by_mask = any(node.op == MULTIPLY and node.inputs[1] in masks for node in graph.nodes)
     if not (large - masks.keys() or exact.lost or exact.steps or odd or scaled_by_mask):
@@ -203,16 +225,25 @@ def try_out(graph: Graph, inputs: Sequence[torch.Tensor], may_rescale: bool = Tr
     for node in flipped:
         chain, whole = _chain(graph, node)
         if whole:  # After a real layer, a few flips are the ordinary noise of fp16.
-            raise RefusedError(_blame(graph, chain, "on the example, fp16 rounds to other integers"))
+            raise RefusedError(
+                _blame(graph, chain, "on the example, fp16 rounds to other integers")
+            )
     overflows = not past.isdisjoint(graph.outputs)
-    if overflows or any(sqnr(a, b) < _GOOD_ENOUGH_DB for a, b in zip(outputs, rounded, strict=True)):
+    if overflows or any(
+        sqnr(a, b) < _GOOD_ENOUGH_DB for a, b in zip(outputs, rounded, strict=True)
+    ):
         for suspects, reason in (
             (past - masks.keys(), "on the example, its values are past fp16's 65504 or not finite"),
             (exact.lost | odd, "on the example, its values are too small for fp16"),
-            (large - masks.keys(), "on the example, its values are too large for fp16 to tell apart"),
+            (
+                large - masks.keys(),
+                "on the example, its values are too large for fp16 to tell apart",
+            ),
             (masks.keys(), "it multiplies by a constant past fp16's 65504"),
         ):
-            touching = [n for n in graph.nodes if any(t in suspects for t in (*n.inputs, *n.outputs))]
+            touching = [
+                n for n in graph.nodes if any(t in suspects for t in (*n.inputs, *n.outputs))
+            ]
             if reasons := _blame(graph, touching, reason):
                 raise RefusedError(reasons)
     return outputs

@@ -29,7 +29,6 @@ _SAFE_DOMAINS = {
 """Outside these, HTP's fp16 kernels return rubbish: exp(-300) is NaN, and log(0) is -7.6."""
 
 
-
 def to_half(real: Any) -> Any:
     """Masks become the most negative finite number, and epsilons the smallest positive one."""
     data = as_torch(real)
@@ -154,13 +153,17 @@ class _Assigner:
         if node.output.dtype == BOOL and node.op in MOVES | PICKS and node.op not in _MOVE_BOOLS:
             first = int(node.op == SELECT)
             inputs[first:] = [self.as_integers(node, tensor) for tensor in inputs[first:]]
-            moved = self.emit(node, node.op, inputs, [Tensor(node.output.shape, INT)], **node.params)
+            moved = self.emit(
+                node, node.op, inputs, [Tensor(node.output.shape, INT)], **node.params
+            )
             self.convert(node, moved, outputs[0])
         else:
             if node.op in _SAFE_DOMAINS and not result:
                 low, high = _SAFE_DOMAINS[node.op]
                 held = [_stored(node.output, None)]
-                inputs = [self.emit(node, "ReluMinMax", inputs, held, min_value=low, max_value=high)]
+                inputs = [
+                    self.emit(node, "ReluMinMax", inputs, held, min_value=low, max_value=high)
+                ]
             self.emit(node, node.op, inputs, outputs, **node.params)
         self.made.update(zip(node.outputs, outputs, strict=True))
 
@@ -247,7 +250,9 @@ def _constant_encodings(
         yield {weight: encoding, bias: weights.bias_encoding(encoding, known[x].scale)}
 
 
-def _weight_encodings(node: Node, known: dict[Tensor, Encoding], bits: int) -> Iterator[AnyEncoding]:
+def _weight_encodings(
+    node: Node, known: dict[Tensor, Encoding], bits: int
+) -> Iterator[AnyEncoding]:
     weight = node.inputs[1]
     if weight.data is None:
         yield known[weight]
@@ -258,7 +263,9 @@ def _weight_encodings(node: Node, known: dict[Tensor, Encoding], bits: int) -> I
             yield planned
         yield weights.channel_encoding(weight.data, axis)
     for width in dict.fromkeys([bits, 8]):
-        yield Encoding.covering(float(weight.data.min()), float(weight.data.max()), width, width > 8)
+        yield Encoding.covering(
+            float(weight.data.min()), float(weight.data.max()), width, width > 8
+        )
 
 
 def _range_that_matters(

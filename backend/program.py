@@ -117,7 +117,9 @@ class Program:
         signature = exported.graph_signature
         mutated = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
         addresses = {tensor.data_ptr() for tensor in changed_elsewhere}
-        mutated |= {name for name, x in self._state.items() if addresses and x.data_ptr() in addresses}
+        mutated |= {
+            name for name, x in self._state.items() if addresses and x.data_ptr() in addresses
+        }
         with torch.no_grad():
             for node in self.graph.nodes:
                 if node.op == "call_function":
@@ -180,7 +182,9 @@ class Program:
         """The buffers that the program changes, named and as they are before its first call."""
         placeholders = self.graph.find_nodes(op="placeholder")
         targets = {n: self._specs[n].target for n in placeholders if n not in self.constants}
-        return {node: (name, self._state[name]) for node, name in targets.items() if name in self._state}
+        return {
+            node: (name, self._state[name]) for node, name in targets.items() if name in self._state
+        }
 
     def random_outputs(self) -> set[int]:
         """The positions of the outputs that no two runs agree on."""
@@ -188,7 +192,11 @@ class Program:
         for node in self.graph.nodes:
             if is_random(node) or not random.isdisjoint(node.all_input_nodes):
                 random.add(node)
-        results = zip(self.exported.graph_signature.output_specs, self.graph.output_node().args[0], strict=True)  # type: ignore[arg-type]
+        results = zip(
+            self.exported.graph_signature.output_specs,
+            self.graph.output_node().args[0],
+            strict=True,
+        )  # type: ignore[arg-type]
         given = [result for spec, result in results if spec.kind == OutputKind.USER_OUTPUT]
         return {position for position, result in enumerate(given) if result in random}
 
@@ -208,7 +216,9 @@ class Program:
         source, folded = source or self.graph, self.constants if folded is None else folded
         graph, old = torch.fx.Graph(), self.exported
         given = self._input_specs(source)
-        optional = {node for node, own in zip(given, self._specs, strict=True) if own in self.constants}
+        optional = {
+            node for node, own in zip(given, self._specs, strict=True) if own in self.constants
+        }
         kept = [node for node in source.nodes if node not in folded and node not in optional]
         needed = {operand for node in kept for operand in node.all_input_nodes}.union(kept)
         state, constants, copies = {}, {}, {}

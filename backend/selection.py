@@ -14,6 +14,9 @@ from hexport.backend.registry import target_of
 Selector = Any
 """A module's path or class, an operator such as `torch.ops.aten.gelu`, or the name of either."""
 
+UNIT = "hexport_unit"
+"""In `node.meta`: the unit that the node was part of before hexport decomposed it."""
+
 
 def selector_name(selector: Selector) -> str:
     if isinstance(selector, type):
@@ -37,13 +40,13 @@ def names_of(node: Node) -> list[str]:
     operators = [target_of(node), node.meta.get("original_aten")]
     for target in filter(lambda op: isinstance(op, torch._ops.OpOverload), operators):
         names += [str(target.overloadpacket), str(target)]
-    return [*names, unit_of(node)]
+    return [*names, unit_of(node).rpartition(":")[2], unit_of(node)]
 
 
 def unit_of(node: Node) -> str:
     """`module.path:aten.op`, which selects one kind of operator directly in one module."""
     operator = getattr(target_of(node), "overloadpacket", "")
-    return f"{(module_of(node) or ('',))[-1]}:{operator}"
+    return node.meta.get(UNIT) or f"{(module_of(node) or ('',))[-1]}:{operator}"
 
 
 def selects(selector: Selector, node: Node) -> bool:

@@ -79,7 +79,9 @@ class _Translator:
     def _edge_tensor(self, node: Node, name: str) -> tuple[Tensor, list[int]]:
         """The node's tensor as the runtime holds it, and the order of its axes in memory."""
         fake = node.meta["val"]
-        dtype = isinstance(fake, torch.Tensor) and (fake.dtype if self.edge else crossing_type(fake))
+        dtype = isinstance(fake, torch.Tensor) and (
+            fake.dtype if self.edge else crossing_type(fake)
+        )
         if dtype not in _COMPUTED | _ONLY_CARRIED:
             raise Unsupported(f"a delegate cannot take or give {node.name}, for its type")
         if not fake.numel() or (self.edge and crosses_flat(fake)):
@@ -111,7 +113,9 @@ class _Translator:
             if tensor.dtype.itemsize * 8 != stored.bits:
                 raise Unsupported(f"HTP cannot give {stored.bits}-bit values as {tensor.dtype}")
             shift = 2 ** (stored.bits - 1) if tensor.dtype.kind == "i" else 0
-            tensor.encoding = replace(stored, zero_point=stored.zero_point - shift, signed=shift > 0)
+            tensor.encoding = replace(
+                stored, zero_point=stored.zero_point - shift, signed=shift > 0
+            )
         inner = value.permute(*order).reshape(*tensor.shape).stored()
         g.add(IrNode("Cast", [inner], [tensor], origin=node.name))
         return tensor

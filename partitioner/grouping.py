@@ -59,7 +59,9 @@ def _shards(program: Program, nodes: list[Node], most_weights: float) -> Iterato
     seen: set[Node] = set()
     weights = [0]
     while index < len(nodes):
-        new = {source for source in nodes[index].all_input_nodes if program.is_constant(source)} - seen
+        new = {
+            source for source in nodes[index].all_input_nodes if program.is_constant(source)
+        } - seen
         total = weights[-1] + sum(map(_elements, new))
         if total > most_weights and weights[-1] and new:
             full = min(_CUT_WINDOW * most_weights, weights[-1])
@@ -88,23 +90,38 @@ def _claim_constants(program: Program, groups: list[list[Node]]) -> list[list[No
     return claimed
 
 
-def group(program: Program, accepted: Collection[Node], most_weights: float, edge: bool) -> list[Partition]:
-    groups = [part for nodes in _rounds(program, accepted) for part in _shards(program, nodes, most_weights)]
+def group(
+    program: Program, accepted: Collection[Node], most_weights: float, edge: bool
+) -> list[Partition]:
+    groups = [
+        part
+        for nodes in _rounds(program, accepted)
+        for part in _shards(program, nodes, most_weights)
+    ]
     partitions = []
     for nodes in _claim_constants(program, groups) if edge else groups:
         members = set(nodes)
-        sources = dict.fromkeys(s for node in nodes for s in node.all_input_nodes if s not in members)
-        stored = {s for s in sources if program.is_constant(s) and (s.op == "placeholder" or not edge)}
+        sources = dict.fromkeys(
+            s for node in nodes for s in node.all_input_nodes if s not in members
+        )
+        stored = {
+            s for s in sources if program.is_constant(s) and (s.op == "placeholder" or not edge)
+        }
         ordered = nodes
         if edge:  # The order in which ExecuTorch will list the ends, so that one compile serves.
             tagged = members | stored
             ordered = topo_sort([node for node in program.graph.nodes if node in tagged])
-            sources = dict.fromkeys(s for node in ordered for s in node.all_input_nodes if s in sources)
+            sources = dict.fromkeys(
+                s for node in ordered for s in node.all_input_nodes if s in sources
+            )
         outputs = [
             node
             for node in ordered
             if node in members
-            and any(user not in members and (edge or not program.is_constant(user)) for user in node.users)
+            and any(
+                user not in members and (edge or not program.is_constant(user))
+                for user in node.users
+            )
         ]
         partitions.append(Partition(nodes, [s for s in sources if s not in stored], outputs))
     return partitions

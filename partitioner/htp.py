@@ -3,13 +3,11 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.export import ExportedProgram
-from torch.fx import Node
 
 from hexport.backend import compilation, precompiled
 from hexport.backend.decompose import normalized
@@ -60,19 +58,21 @@ class HtpPartitioner(PrecompiledPartitioner):
         # ExecuTorch drops the example inputs on the way to `partition`, so they are kept here.
         key = tuple(f"{node.name}{node.meta.get('val')}" for node in program.user_inputs)
         examples = self._examples[key] = self._examples.get(key) or program.example_inputs()
-        return Plan(program, self.options, self.keep_on_cpu, examples, edge)
+        return Plan(program, self.options, self.keep_on_cpu, examples, edge, self.strict)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """Fold constants and drop checks, which ExecuTorch would trace many times over."""
         self._examples.clear()
-        return normalized(exported_program).export()
+        return normalized(exported_program, self.options.rewrites and not self.strict).export()
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
         """An operator may stay whole only if it is sure to be delegated: the CPU may lack it."""
         present = {target_of(node) for node in ep.graph.nodes if node.op == "call_function"}
         if any(isinstance(node.target, EdgeOpOverload) for node in ep.graph.nodes) or not present:
             return [], None
-        whole = {target for target in present if target in LOWERINGS and LOWERINGS[target].keep_whole}
+        whole = {
+            target for target in present if target in LOWERINGS and LOWERINGS[target].keep_whole
+        }
         if whole:
             plan = self._plan(Program(ep), edge=False)
             plan.draft()
@@ -83,8 +83,6 @@ class HtpPartitioner(PrecompiledPartitioner):
         plan, cache = self._plan(Program(exported_program), edge=True), compilation.Cache()
         settle({"forward": plan}, cache=cache)
         self.fallbacks = plan.fallbacks
-        if self.strict:
-            plan.require_npu()
         tags = {}
         for index, part in enumerate(plan.partitions):
             tag = f"htp_{index}"

@@ -11,7 +11,8 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from hexport.backend import compilation, half, precompiled, reference
-from hexport.backend.errors import InvalidInputError, LoweringError, RefusedError
+from hexport.backend.decompose import is_index_cast
+from hexport.backend.errors import LoweringError, RefusedError
 from hexport.backend.program import Program, call, module_of, source_of
 from hexport.backend.registry import target_of
 from hexport.backend.rewrites import simplify
@@ -19,6 +20,8 @@ from hexport.backend.selection import Selector, selects
 from hexport.backend.specs import Options
 from hexport.backend.translate import objection, translate
 from hexport.partitioner.grouping import Partition, group
+
+INDEX_CAST = "casting the indices here spares the NPU from streaming the whole embedding table"
 
 RunPartition = Callable[[Partition, list[torch.Tensor]], Sequence[torch.Tensor]]
 
@@ -50,6 +53,7 @@ class Plan:
         keep_on_cpu: Collection[Selector] = (),
         examples: Sequence[Any] | None = None,
         edge: bool = False,
+        strict: bool = False,
         bytes_per_weight: float = 2,
     ) -> None:
         """`edge` is for a program that ExecuTorch itself will cut up."""
@@ -65,6 +69,9 @@ class Plan:
                 self._leave(node, "you asked to keep it on the CPU")
             elif reason := objection(program, node, edge):
                 self._leave(node, reason)
+            elif options.rewrites and not strict and is_index_cast(node):
+                self._leave(node, INDEX_CAST)
+        self.strict = strict
 
     def _leave(self, node: Node, reason: str) -> None:
         """An operator and the nodes that pick out its results go together."""
@@ -111,6 +118,7 @@ class Plan:
                 self._drafted = True
             except RefusedError as error:
                 self.refuse(error.reasons)
+        self._enforce_strictness()
         if self._for_any_chip is None:
             self._for_any_chip = dict(self.reasons)
 
@@ -118,15 +126,21 @@ class Plan:
         reasons: dict[str, str] = {}
         for part in self.partitions:
             try:
-                part.graph = translate(self.program, part.nodes, part.inputs, part.outputs, self.edge)
+                part.graph = translate(
+                    self.program, part.nodes, part.inputs, part.outputs, self.edge
+                )
                 simplify(part.graph)
                 half.check(part.graph)
             except RefusedError as error:
                 reasons |= error.reasons
                 continue
-            idle = all(n.op in ("Cast", "Reshape") and not n.output.encoding for n in part.graph.nodes)
+            idle = all(
+                n.op in ("Cast", "Reshape") and not n.output.encoding for n in part.graph.nodes
+            )
             if not part.outputs or (idle and self.fallbacks):
-                reason = "it only passes data between CPU operators, so the NPU would add a round trip"
+                reason = (
+                    "it only passes data between CPU operators, so the NPU would add a round trip"
+                )
                 reasons |= {n.name: reason for n in part.nodes if not self.program.is_constant(n)}
         if reasons:
             raise RefusedError(reasons)
@@ -148,7 +162,9 @@ class Plan:
         buffers = program.initial_state()
         values |= {node: state.get(x.data_ptr(), x) for node, (_, x) in buffers.items()}
         addresses = {name: x.data_ptr() for name, x in buffers.values()}
-        owner = {n: part for part in self.partitions for n in part.nodes if not program.is_constant(n)}
+        owner = {
+            n: part for part in self.partitions for n in part.nodes if not program.is_constant(n)
+        }
 
         def value_of(node: Node) -> Any:
             if node.op == "get_attr":
@@ -200,17 +216,21 @@ class Plan:
                 self.reasons[node],
             )
             for node in self.program.graph.nodes
-            if node in self.reasons and node.target is not operator.getitem and not is_delegate(node)
+            if node in self.reasons
+            and node.target is not operator.getitem
+            and not is_delegate(node)
         ]
 
-    def require_npu(self) -> None:
-        if fallbacks := self.fallbacks:
+    def _enforce_strictness(self) -> None:
+        if self.strict and (fallbacks := self.fallbacks):
             listed = "\n".join(map(str, fallbacks))
             raise LoweringError(f"With strict=True, nothing may run on the CPU:\n{listed}")
 
 
 def is_delegate(node: Node) -> bool:
-    return precompiled.is_call(node) or node.target is torch.ops.higher_order.executorch_call_delegate
+    return (
+        precompiled.is_call(node) or node.target is torch.ops.higher_order.executorch_call_delegate
+    )
 
 
 def operator_name(node: Node) -> str:

@@ -1,1 +1,2 @@
-def search(*a): pass
+def search(*a):
+    pass

@@ -19,7 +19,9 @@ _MOST_KEPT, _MOST_KEPT_BYTES = 8, 256 * 2**20
 
 
 def require_data(data: Any) -> None:
-    if isinstance(data, str | bytes) or not (isinstance(data, Iterable) or hasattr(data, "__getitem__")):
+    if isinstance(data, str | bytes) or not (
+        isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    ):
         raise InvalidInputError(
             "Quantizing needs calibration data: pass calibration=, an iterable of inputs "
             "like those the model will see."
@@ -29,7 +31,13 @@ def require_data(data: Any) -> None:
 class Batches:
     """Reads the data once. A few samples are kept, for the steps that need a second look."""
 
-    def __init__(self, data: Iterable[Any], program: Program, method: str = "", padding: Sequence[float | None] | None = None) -> None:
+    def __init__(
+        self,
+        data: Iterable[Any],
+        program: Program,
+        method: str = "",
+        padding: Sequence[float | None] | None = None,
+    ) -> None:
         """With a bucket's `padding`, inputs of other lengths are cut or padded to fit."""
         self._padding = padding
         self._source = [data] if isinstance(data, torch.Tensor | np.ndarray) else data
@@ -55,7 +63,9 @@ class Batches:
             self._stream = itertools.islice(self._samples(), len(self.kept), None)
 
     def _samples(self) -> Iterator[Sample]:
-        bar = tqdm(self._source, "Calibrating", unit="batch", leave=False, disable=not sys.stderr.isatty())
+        bar = tqdm(
+            self._source, "Calibrating", unit="batch", leave=False, disable=not sys.stderr.isatty()
+        )
         for number, batch in enumerate(bar):
             try:
                 yield from self._split(self._checked(batch))
@@ -75,7 +85,10 @@ class Batches:
         for position, (x, wanted) in enumerate(zip(given, self._wanted, strict=True)):
             if not isinstance(wanted, torch.Tensor):
                 continue
-            if not isinstance(x, torch.Tensor) or x.is_floating_point() != wanted.is_floating_point():
+            if (
+                not isinstance(x, torch.Tensor)
+                or x.is_floating_point() != wanted.is_floating_point()
+            ):
                 kind = x.dtype if isinstance(x, torch.Tensor) else type(x).__name__
                 raise InvalidInputError(f"input {position} is {kind}, not {wanted.dtype}.")
             if x.is_floating_point() and (x.isnan() | x.isposinf()).any():
@@ -87,7 +100,9 @@ class Batches:
 
     def _split(self, given: Sample) -> Iterator[Sample]:
         """A loader's batch may hold several of the model's, and its last may hold too few."""
-        pairs = [(x, w) for x, w in zip(given, self._wanted, strict=True) if isinstance(w, torch.Tensor)]
+        pairs = [
+            (x, w) for x, w in zip(given, self._wanted, strict=True) if isinstance(w, torch.Tensor)
+        ]
         if all(_fits(x.shape, wanted.shape) for x, wanted in pairs):
             yield given
             return
@@ -95,7 +110,9 @@ class Batches:
         count, step = rows.pop()
         if rows or not count or not all(_fits(x.shape[1:], w.shape[1:]) for x, w in pairs):
             x, wanted = next((x, w) for x, w in pairs if not _fits(x.shape, w.shape))
-            raise InvalidInputError(f"an input has the shape {list(x.shape)}, not {list(wanted.shape)}.")
+            raise InvalidInputError(
+                f"an input has the shape {list(x.shape)}, not {list(wanted.shape)}."
+            )
         for start in range(0, count, step):
             chosen = torch.arange(start, start + step) % count
             yield [x[chosen] if isinstance(x, torch.Tensor) else x for x in given]

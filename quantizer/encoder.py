@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from hexport.backend.encoding import ChannelEncoding, Encoding
+from hexport.backend.encoding import ChannelEncoding
 from hexport.backend.ir import Graph, Node, Tensor
 from hexport.backend.kinds import CHANNEL_AXES, MASK_CARRIERS, MOVES
 from hexport.backend.reference import as_torch
@@ -43,7 +43,11 @@ class Encoder:
         if isinstance(encoding, ChannelEncoding):
             encoding = replace(encoding, axis=writes, block_axis=reads)
         rounded = rounded.reshape(arranged.shape)
-        restored = rounded.movedim(0, writes) if reads == writes else rounded.movedim((0, 1), (writes, reads))
+        restored = (
+            rounded.movedim(0, writes)
+            if reads == writes
+            else rounded.movedim((0, 1), (writes, reads))
+        )
         return Tensor.of(restored.numpy(), encoding)
 
     def _quantize_layer(self, node: Node, original: Node, scheme: Scheme, moments: Moments) -> None:
@@ -81,16 +85,25 @@ class Encoder:
         for original, node in zip(source.nodes[::-1], graph.nodes[::-1], strict=True):
             result, users = original.output, readers[original.output]
             read_as = max((wanted[user] for user in users), default=0)
-            own = 0 if node.delicate or not node.origin else scheme_of(node.origin).activation_bits or 0
+            own = (
+                0
+                if node.delicate or not node.origin
+                else scheme_of(node.origin).activation_bits or 0
+            )
             # What only moves data has no precision of its own, and serves its readers.
             passive = node.op in MOVES | {"Cast"}
             wanted[original] = read_as if passive else own
             node.delicate = not wanted[original]
-            if any(user.op == "Softmax" or (user.op in MASK_CARRIERS and user.output in masks) for user in users):
+            if any(
+                user.op == "Softmax" or (user.op in MASK_CARRIERS and user.output in masks)
+                for user in users
+            ):
                 masks.add(result)
             seen, bits = statistics.ranges.get(result), wanted[original] or read_as
             if seen and bits and not (result in masks and seen.holds_mask):
-                node.output.encoding = seen.encoding(bits, bits > 8 and _is_multiplier(result, readers))
+                node.output.encoding = seen.encoding(
+                    bits, bits > 8 and _is_multiplier(result, readers)
+                )
             if node.op in CHANNEL_AXES:
                 moments = statistics.moments[statistics.key(original)]
                 self._quantize_layer(node, original, scheme_of(node.origin), moments)

@@ -5,7 +5,6 @@ convolutions this is cross-layer equalization (Nagel et al., 2019); after a norm
 (Xiao et al., 2023).
 """
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -38,7 +37,11 @@ def _readers(tensor: Tensor, consumers: dict[Tensor, list[Node]]) -> list[Node] 
     for node in consumers[tensor]:
         if node.op in CHANNEL_AXES and _has_own_weights(node) and node.params.get("group", 1) == 1:
             found.append(node)
-        elif node.op in _KEEP_CHANNELS and node.output.shape[-1] == tensor.shape[-1] and (further := _readers(node.output, consumers)):
+        elif (
+            node.op in _KEEP_CHANNELS
+            and node.output.shape[-1] == tensor.shape[-1]
+            and (further := _readers(node.output, consumers))
+        ):
             found += further
         else:
             return None
@@ -58,24 +61,32 @@ class Equalizer:
 
     def __call__(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if link := self.links.get(node):
-            link.peaks = torch.maximum(link.peaks, inputs[0].abs().amax(tuple(range(inputs[0].dim() - 1))))
+            link.peaks = torch.maximum(
+                link.peaks, inputs[0].abs().amax(tuple(range(inputs[0].dim() - 1)))
+            )
         return reference.evaluate(node, inputs)
 
     def apply(self) -> None:
         for link in self.links.values():
             activations = link.peaks.numpy()
             columns = np.max(
-                [weights.magnitudes(r.inputs[1].data, CHANNEL_AXES[r.op][0]) for r in link.readers], axis=0
+                [weights.magnitudes(r.inputs[1].data, CHANNEL_AXES[r.op][0]) for r in link.readers],
+                axis=0,
             )
             if not (np.isfinite(activations).all() and activations.any() and columns.any()):
                 continue
             # A channel that was quiet in a few samples may not stay so, so none is raised far.
             activations = np.maximum(activations, np.median(activations[activations > 0]) / 4)
             columns = np.maximum(columns, columns.max() / 256)
-            import os; _STRENGTH=float(os.environ.get("EQ",.5))
+            import os
+
+            _STRENGTH = float(os.environ.get("EQ", 0.5))
             factors = activations**_STRENGTH / columns ** (1 - _STRENGTH)
             factors = np.clip(factors / np.median(factors), 1 / _WIDEST_RATIO, _WIDEST_RATIO)
             _, weight, bias = link.writer.inputs
-            link.writer.inputs[1:] = scaled(weight, output_axis(link.writer), 1 / factors), scaled(bias, 0, 1 / factors)
+            link.writer.inputs[1:] = (
+                scaled(weight, output_axis(link.writer), 1 / factors),
+                scaled(bias, 0, 1 / factors),
+            )
             for reader in link.readers:
                 reader.inputs[1] = scaled(reader.inputs[1], CHANNEL_AXES[reader.op][0], factors)

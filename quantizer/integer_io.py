@@ -2,7 +2,7 @@
 
 from hexport.backend.encoding import Encoding
 from hexport.backend.errors import LoweringError
-from hexport.backend.ir import FLOAT, Graph, Tensor
+from hexport.backend.ir import FLOAT, Tensor
 from hexport.backend.kinds import MOVES
 from hexport.backend.program import results_of
 from hexport.partitioner.plan import Plan
@@ -25,7 +25,9 @@ def make_ends_integer(plan: Plan) -> None:
                     _store(tensor, consumers[tensor][0].output.encoding, f"the input {node.name}")
                     done.add(node)
         for node, tensor in zip(part.outputs, part.graph.outputs, strict=True):
-            if tensor.dtype == FLOAT and all(user in part.nodes or user is results for user in node.users):
+            if tensor.dtype == FLOAT and all(
+                user in part.nodes or user is results for user in node.users
+            ):
                 source = producers[tensor].inputs[0]
                 while not source.encoding and source in producers and producers[source].op in MOVES:
                     source = producers[source].inputs[0]
@@ -34,4 +36,6 @@ def make_ends_integer(plan: Plan) -> None:
     for node in (*plan.program.user_inputs, *results.all_input_nodes):
         is_real = any(tensor.is_floating_point() for tensor in results_of(node))
         if is_real and node.users and node not in done:
-            raise LoweringError(f"integer_io needs {node.name} to be used by one delegate alone, and the CPU uses it.")
+            raise LoweringError(
+                f"integer_io needs {node.name} to be used by one delegate alone, and the CPU uses it."
+            )

@@ -32,7 +32,9 @@ class Range:
         flat = flat.permute(*sorted(range(x.dim()), key=lambda a: -x.stride(a))).reshape(-1)
         whole = flat.numel() // _CHUNK * _CHUNK if flat.numel() > _CHUNK * _CHUNK else 0
         chunks, rest = flat[:whole].view(-1, _CHUNK), flat[whole:]
-        for side, extremes in enumerate((-torch.cat([chunks.amin(1), rest]), torch.cat([chunks.amax(1), rest]))):
+        for side, extremes in enumerate(
+            (-torch.cat([chunks.amin(1), rest]), torch.cat([chunks.amax(1), rest]))
+        ):
             self.holds_mask |= not side and bool(extremes.max() >= -MASKED)
             merged = torch.cat([self.tails[side], extremes.nan_to_num_(0, 0, 0)])
             self.tails[side] = merged.topk(min(_TAIL, len(merged)), sorted=False).values
@@ -61,17 +63,18 @@ class Range:
 class SoftmaxRange(Range):
     """What lies far below each row's peak adds nothing to a softmax, so it sets no range."""
 
-    def __init__(self) -> None:
+    def __init__(self, dim: int = -1) -> None:
         super().__init__()
+        self.dim = dim
         self.lowest, self.lowest_peak, self.highest, self.length = math.inf, math.inf, -math.inf, 1
 
-    def observe(self, x: torch.Tensor, dim: int = -1) -> None:
-        peaks = x.detach().amax(dim)
+    def observe(self, x: torch.Tensor) -> None:
+        peaks = x.detach().amax(self.dim)
         peaks = peaks[peaks > MASKED]
         if peaks.numel():
             self.lowest_peak = min(self.lowest_peak, peaks.min().item())
             self.highest = max(self.highest, peaks.max().item())
-        self.length = x.shape[dim] if x.dim() else 1
+        self.length = x.shape[self.dim] if x.dim() else 1
 
     def encoding(self, bits: int, symmetric: bool = False) -> Encoding:
         if self.highest < self.lowest_peak:

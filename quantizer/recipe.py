@@ -30,13 +30,22 @@ class Recipe:
         object.__setattr__(self, "overrides", named)
         object.__setattr__(self, "precision", find_scheme(self.precision).name)
 
+    def changed(self, overrides: Mapping[Selector, str], per_channel: bool = True) -> "Recipe":
+        return Recipe(
+            self.precision, {**self.overrides, **overrides}, self.per_channel and per_channel
+        )
+
     @property
     def schemes(self) -> list[Scheme]:
-        return [find_scheme(name) for name in dict.fromkeys([self.precision, *self.overrides.values()])]
+        return [
+            find_scheme(name) for name in dict.fromkeys([self.precision, *self.overrides.values()])
+        ]
 
     def scheme_of(self, node: Node) -> Scheme:
         names = reversed(names_of(node) if self.overrides else [])
-        return find_scheme(next((self.overrides[n] for n in names if n in self.overrides), self.precision))
+        return find_scheme(
+            next((self.overrides[n] for n in names if n in self.overrides), self.precision)
+        )
 
     def __str__(self) -> str:
         def quoted(text: str) -> str:
@@ -69,7 +78,9 @@ class Recipe:
         if not {"version", "precision"} <= table.keys():
             raise InvalidInputError("it needs a version and a precision.")
         if isinstance(table["version"], int) and table["version"] != VERSION:
-            raise InvalidInputError(f"it has version {table['version']}, and this hexport reads {VERSION}.")
+            raise InvalidInputError(
+                f"it has version {table['version']}, and this hexport reads {VERSION}."
+            )
         for key, value in table.items():
             if key not in kinds:
                 raise InvalidInputError(f"{key!r} is not one of {', '.join(kinds)}.")
@@ -84,5 +95,9 @@ def _dotted(table: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
     return [
         pair
         for key, value in table.items()
-        for pair in (_dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)])
+        for pair in (
+            _dotted(value, f"{prefix}{key}.")
+            if isinstance(value, dict)
+            else [(prefix + key, value)]
+        )
     ]

@@ -1,6 +1,5 @@
 """Rounds a layer's weights, given as a matrix of output channels by inputs."""
 
-import numpy as np
 import torch
 
 from hexport.backend.encoding import AnyEncoding, ChannelEncoding, Encoding
@@ -25,13 +24,19 @@ def _best_steps(groups: torch.Tensor, bits: int, importance: torch.Tensor | floa
 
 
 def choose_encoding(
-    matrix: torch.Tensor, scheme: Scheme, per_channel: bool, blocks: bool, importance: torch.Tensor | None = None
+    matrix: torch.Tensor,
+    scheme: Scheme,
+    per_channel: bool,
+    blocks: bool,
+    importance: torch.Tensor | None = None,
 ) -> AnyEncoding:
     """`blocks` says whether the layer can have them. `importance` is each input's mean square."""
     bits, size = scheme.weight_bits, scheme.block_size
     assert bits
     if not per_channel:
-        return Encoding(bits, max(matrix.abs().max().item(), 1e-9) / (2 ** (bits - 1) - 1), signed=True)
+        return Encoding(
+            bits, max(matrix.abs().max().item(), 1e-9) / (2 ** (bits - 1) - 1), signed=True
+        )
     if bits > 4 or (size and not (blocks and matrix.shape[1] % size == 0)):
         return channel_encoding(matrix.numpy(), 0, max(bits, 8))
     weight = torch.ones(matrix.shape[1]) if importance is None else importance
@@ -43,7 +48,9 @@ def choose_encoding(
 
 
 def _steps(matrix: torch.Tensor, encoding: AnyEncoding) -> torch.Tensor:
-    steps = encoding.scale if isinstance(encoding, Encoding) else encoding.steps(tuple(matrix.shape))
+    steps = (
+        encoding.scale if isinstance(encoding, Encoding) else encoding.steps(tuple(matrix.shape))
+    )
     return torch.as_tensor(steps, dtype=torch.float32).expand(matrix.shape)
 
 
@@ -52,7 +59,9 @@ def round_to_nearest(matrix: torch.Tensor, encoding: AnyEncoding) -> torch.Tenso
     return (matrix / steps).round_().clamp_(*encoding.limits).mul_(steps)
 
 
-def round_with_feedback(matrix: torch.Tensor, encoding: AnyEncoding, covariance: torch.Tensor) -> torch.Tensor:
+def round_with_feedback(
+    matrix: torch.Tensor, encoding: AnyEncoding, covariance: torch.Tensor
+) -> torch.Tensor:
     """GPTQ (Frantar et al., 2022): the inputs still to be rounded make up for each error."""
     order = covariance.diagonal().argsort(descending=True)
     hessian = covariance[order][:, order]
@@ -70,7 +79,9 @@ def round_with_feedback(matrix: torch.Tensor, encoding: AnyEncoding, covariance:
         errors = torch.empty(end - start, len(matrix))
         for index in range(start, end):
             done = index - start
-            column = torch.addmv(columns[index], errors[:done].T, spread[start:index, index], alpha=-1)
+            column = torch.addmv(
+                columns[index], errors[:done].T, spread[start:index, index], alpha=-1
+            )
             columns[index] = (column / steps[index]).round_().clamp_(low, high).mul_(steps[index])
             errors[done] = column - columns[index]
         columns[end:].addmm_(spread[start:end, end:].T, errors, alpha=-1)

@@ -1,7 +1,7 @@
 """The number formats that a layer can run in."""
 
 import difflib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from hexport.backend.compilation import has_fp16
 from hexport.backend.errors import InvalidInputError, LoweringError
@@ -51,4 +51,6 @@ def require_support(scheme: Scheme, soc: Soc) -> None:
 
     if not supported(scheme):
         others = ", ".join(name for name, other in SCHEMES.items() if supported(other))
-        raise LoweringError(f"{soc.name} (HTP V{soc.arch}) cannot run {scheme.name}. It has {others}.")
+        raise LoweringError(
+            f"{soc.name} (HTP V{soc.arch}) cannot run {scheme.name}. It has {others}."
+        )

@@ -1,1 +1,2 @@
-def worst_layers(*a): return ""
+def worst_layers(*a):
+    return ""

@@ -1,7 +1,7 @@
 """Quantizes the plans of `hexport.lower`. It works on the IR, so nothing is traced again."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -24,7 +24,13 @@ _SAMPLES_TO_PREDICT = 2
 
 
 class Session:
-    def __init__(self, plans: Mapping[str, Plan], batches: Mapping[str, Batches], per_channel: bool, thorough: bool) -> None:
+    def __init__(
+        self,
+        plans: Mapping[str, Plan],
+        batches: Mapping[str, Batches],
+        per_channel: bool,
+        thorough: bool,
+    ) -> None:
         self.plans, self.batches, self.thorough = plans, batches, thorough
         self.encoder = Encoder(per_channel, shares_weights=len(plans) > 1)
         self.statistics: dict[Partition, Statistics] = {}
@@ -34,14 +40,18 @@ class Session:
     def partitions(self) -> list[Partition]:
         return [partition for plan in self.plans.values() for partition in plan.partitions]
 
-    def run(self, run_partition: RunPartition, samples: Callable[[Batches], Iterable[Sample]]) -> Iterator[list[Any]]:
+    def run(
+        self, run_partition: RunPartition, samples: Callable[[Batches], Iterable[Sample]]
+    ) -> Iterator[list[Any]]:
         """Each method in turn, on its samples. What one leaves in the buffers, the next finds."""
         state: dict[int, torch.Tensor] = {}
         for method, plan in self.plans.items():
             for sample in samples(self.batches[method]):
                 yield plan.run(sample, run_partition, state)
 
-    def _observe(self, steps: Mapping[Partition, Any], samples: Callable[[Batches], Iterable[Sample]]) -> None:
+    def _observe(
+        self, steps: Mapping[Partition, Any], samples: Callable[[Batches], Iterable[Sample]]
+    ) -> None:
         for _ in self.run(lambda part, x: reference.run(part.graph, x, steps[part]), samples):
             pass
 
@@ -49,7 +59,10 @@ class Session:
         if all(partition in self.statistics for partition in self.partitions):
             return
         import os
-        if len(self.plans) == 1 and os.environ.get("EQ")!="0":  # Each method would scale its copy of the weights its own way.
+
+        if (
+            len(self.plans) == 1 and os.environ.get("EQ") != "0"
+        ):  # Each method would scale its copy of the weights its own way.
             equalizers = {part: Equalizer(part.graph) for part in self.partitions}
             if any(equalizer.links for equalizer in equalizers.values()):
                 self._observe(equalizers, lambda batches: batches.kept[:_SAMPLES_TO_EQUALIZE])
@@ -65,7 +78,11 @@ class Session:
                 for statistics in self.statistics.values():
                     # Rounding that is fitted to a sample would flatter a prediction from it.
                     statistics.with_covariance = self.thorough and not (predicts and held_out)
-                outputs = plan.run(sample, lambda part, x: reference.run(part.graph, x, self.statistics[part]), state)
+                outputs = plan.run(
+                    sample,
+                    lambda part, x: reference.run(part.graph, x, self.statistics[part]),
+                    state,
+                )
                 if predicts:
                     self._expected.append(outputs)
 
@@ -87,7 +104,9 @@ class Session:
 
     def predict(self, finished: Mapping[Partition, Graph]) -> float:
         """The SQNR of the worst output, over the first samples."""
-        simulators = {part: Simulator(graph, self.statistics[part].graph) for part, graph in finished.items()}
+        simulators = {
+            part: Simulator(graph, self.statistics[part].graph) for part, graph in finished.items()
+        }
         samples = lambda batches: batches.kept[:_SAMPLES_TO_PREDICT]
         actual = list(self.run(lambda part, x: simulators[part](x), samples))
         return worst_sqnr(self._expected, actual)

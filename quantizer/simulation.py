@@ -36,7 +36,11 @@ class Simulator:
         first, *others = reference.evaluate(node, inputs)
         if node.output in self._stored and node.op not in MOVES:
             encoding = self._stored[node.output]
-            first = rounded(first, encoding) if encoding else first.clamp(-HALF_MAX, HALF_MAX).half().float()
+            first = (
+                rounded(first, encoding)
+                if encoding
+                else first.clamp(-HALF_MAX, HALF_MAX).half().float()
+            )
         return [first, *others]
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -7,8 +7,8 @@ import torch.nn.functional as F
 
 from hexport.backend import reference
 from hexport.backend.ir import FLOAT, Graph, Node, Tensor
-from hexport.backend.kinds import ADD, CHANNEL_AXES, CLAMPS, MOVES, SELECT, VIEWS
-from hexport.quantizer.ranges import MASKED, Range, SoftmaxRange
+from hexport.backend.kinds import CHANNEL_AXES, CLAMPS, MOVES
+from hexport.quantizer.ranges import Range, SoftmaxRange
 
 _WIDEST_COVARIANCE = 8192
 
@@ -21,7 +21,9 @@ def _patches(node: Node, x: torch.Tensor) -> torch.Tensor | None:
         return None
     (top, bottom), (left, right) = node.params["pad_amount"]
     x = F.pad(x, (0, 0, left, right, top, bottom))
-    settings = zip(node.inputs[1].shape, node.params["stride"], node.params["dilation"], strict=False)
+    settings = zip(
+        node.inputs[1].shape, node.params["stride"], node.params["dilation"], strict=False
+    )
     for axis, (taps, stride, gap) in enumerate(settings, start=1):
         x = x.unfold(axis, (taps - 1) * gap + 1, stride)[..., ::gap]
     return x.reshape(-1, node.inputs[1].size // node.inputs[1].shape[-1])
@@ -82,11 +84,15 @@ class Statistics:
 
     def _feeds_only_softmax(self, tensor: Tensor) -> bool:
         users = self.consumers[tensor]
-        return bool(users) and all(
-            (user.op == "Softmax" and user.params.get("beta", 1) == 1)
-            or (user.op == "Reshape" and self._feeds_only_softmax(user.output))
-            for user in users
-        ) and all(user.output.shape[-1] == tensor.shape[-1] for user in users)
+        return (
+            bool(users)
+            and all(
+                (user.op == "Softmax" and user.params.get("beta", 1) == 1)
+                or (user.op == "Reshape" and self._feeds_only_softmax(user.output))
+                for user in users
+            )
+            and all(user.output.shape[-1] == tensor.shape[-1] for user in users)
+        )
 
     @staticmethod
     def key(layer: Node) -> object:

@@ -37,7 +37,11 @@ class Buckets:
         raise InvalidInputError(f"No bucket fits the shapes {given}. There are: {known}.{hint}")
 
     def cropped(
-        self, specs: Mapping[str, MethodSpec], name: str, inputs: Sequence[Any], outputs: Sequence[Any]
+        self,
+        specs: Mapping[str, MethodSpec],
+        name: str,
+        inputs: Sequence[Any],
+        outputs: Sequence[Any],
     ) -> list[Any]:
         """Cut the padding off each output axis that, in every bucket, is as long as an input's."""
 

@@ -45,19 +45,25 @@ def qnn_calls(name: str, method: pte.MethodSpec) -> Iterator[QnnCall]:
             yield QnnCall(delegate, options, info, *(dict(zip(*s, strict=False)) for s in sides))
 
 
-def edge_encodings(name: str, method: pte.MethodSpec) -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
+def edge_encodings(
+    name: str, method: pte.MethodSpec
+) -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
     found = {
         value: tensor.encoding
         for call in qnn_calls(name, method)
         for value, tensor in (call.inputs | call.outputs).items()
     }
-    return [found.get(value) for value in method.inputs], [found.get(value) for value in method.outputs]
+    return [found.get(value) for value in method.inputs], [
+        found.get(value) for value in method.outputs
+    ]
 
 
 def as_stored(values: Sequence[Any], encodings: Sequence[AnyEncoding | None]) -> list[Any]:
     """Real inputs as the integers that a file with integer inputs takes."""
     return [
-        torch.from_numpy(encoding.quantize(x.float().numpy())) if encoding and x.is_floating_point() else x
+        torch.from_numpy(encoding.quantize(x.float().numpy()))
+        if encoding and x.is_floating_point()
+        else x
         for x, encoding in zip(values, encodings, strict=True)
     ]
 

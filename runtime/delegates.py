@@ -113,7 +113,9 @@ class Delegates:
         program = copy.copy(whole.program)
         program.execution_plan, program.constant_buffer = [plan], [schema.Buffer(b"")]
         program.backend_delegate_data = [schema.BackendDelegateInlineData(bytes(delegate.data))]
-        alone = serialize_pte_binary(PTEFile(program, None, whole.named_data), extract_delegate_segments=True)
+        alone = serialize_pte_binary(
+            PTEFile(program, None, whole.named_data), extract_delegate_segments=True
+        )
         loaded = Runtime.get().load_program(bytes(alone))
 
         def run(tensors: Sequence[torch.Tensor]) -> None:

@@ -73,7 +73,9 @@ class Executor:
             is_new = self._buffers[SHARED_BUFFER] is own
         self._values = [self._allocated(value) for value in spec.values]
         self.initialize(shared_too=is_new)
-        self._dynamic = {i for i, v in enumerate(spec.values) if isinstance(v, TensorSpec) and v.dynamic}
+        self._dynamic = {
+            i for i, v in enumerate(spec.values) if isinstance(v, TensorSpec) and v.dynamic
+        }
         self._changed_inputs = spec.changed_inputs
         self._steps = self._prepared(name, delegates)
 
@@ -129,7 +131,9 @@ class Executor:
         for position in self._changed_inputs:
             inputs[position].detach().copy_(values[spec.inputs[position]])
         results = (values[index] for index in spec.outputs)
-        return [result.clone() if isinstance(result, torch.Tensor) else result for result in results]
+        return [
+            result.clone() if isinstance(result, torch.Tensor) else result for result in results
+        ]
 
     def _execute(self) -> None:
         values, steps, position = self._values, self._steps, 0

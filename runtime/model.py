@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from hexport.backend import files
 from hexport.backend.blob import Bytes
 from hexport.backend.encoding import AnyEncoding
 from hexport.backend.errors import InvalidInputError, QnnError
-from hexport.backend import files
 from hexport.runtime import buckets, contexts, pte, structure
 from hexport.runtime.delegates import Delegates
 from hexport.runtime.executor import Executor
@@ -34,7 +34,9 @@ class Model:
         self._data, self._specs = data, pte.read(data)
         self._buckets = buckets.read(self._specs)
         self._lock = threading.Lock()
-        copies = {name: name + CPU_SUFFIX for name in self._specs if name + CPU_SUFFIX in self._specs}
+        copies = {
+            name: name + CPU_SUFFIX for name in self._specs if name + CPU_SUFFIX in self._specs
+        }
         runnable = [name for name in self._specs if name not in (*copies.values(), buckets.METHOD)]
         self.methods: list[str] = list(dict.fromkeys([*self._buckets, *runnable]))
         self.on_cpu = False
@@ -96,7 +98,9 @@ class Model:
         return structure.nest(output_shape, outputs)
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
-        return self.run(self.methods[0] if len(self.methods) == 1 else "forward", *inputs, **keywords)
+        return self.run(
+            self.methods[0] if len(self.methods) == 1 else "forward", *inputs, **keywords
+        )
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """`model.decode(x)` is `model.run("decode", x)`."""
@@ -104,7 +108,9 @@ class Model:
             raise AttributeError(f"The model has no attribute or method {name!r}.")
         return functools.partial(self.run, name)
 
-    def encodings(self, method: str = "forward") -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
+    def encodings(
+        self, method: str = "forward"
+    ) -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
         """The scale and zero point of each integer input and output; None for the others."""
         name = self._stored_name(method)
         return contexts.edge_encodings(name, self._specs[name])

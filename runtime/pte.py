@@ -1,10 +1,8 @@
 """Reads a .pte in place. ExecuTorch's own reader takes seconds to import, and copies the weights."""
 
-import contextlib
 import enum
 import math
 import struct
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -142,10 +140,15 @@ class _Reader:
         nbytes, place, data = math.prod(shape) * width, None, None
         _require(nbytes <= MAX_WORKING_BYTES, "a tensor is larger than 16 GiB")
         if memory := table.table(6):
-            place = memory.number(0, "Uint32"), memory.number(1, "Uint32") | memory.number(2, "Uint32") << 32
+            place = (
+                memory.number(0, "Uint32"),
+                memory.number(1, "Uint32") | memory.number(2, "Uint32") << 32,
+            )
         extra = table.table(9)
         if extra and extra.number(2, "Int8"):
-            raise InvalidInputError("Its weights are in a separate file, which hexport cannot read.")
+            raise InvalidInputError(
+                "Its weights are in a separate file, which hexport cannot read."
+            )
         if index := table.number(5, "Uint32"):
             data = self._stored(table, index, place is not None)[:nbytes]
             _require(len(data) == nbytes, "a constant is cut short")
@@ -178,7 +181,11 @@ class _Reader:
     def delegate(self, table: Table) -> Delegate:
         reference = table.required(1)
         in_segment, index = location = reference.number(0, "Int8"), reference.number(1, "Uint32")
-        data = self.segments[index] if in_segment else self.root.tables(3)[index].array(0, "uint8").data
+        data = (
+            self.segments[index]
+            if in_segment
+            else self.root.tables(3)[index].array(0, "uint8").data
+        )
         specs = [Spec(s.text(0), bytes(self.listed(s, 1, "uint8"))) for s in self.tables(table, 2)]
         return Delegate(table.text(0), data, location, specs)
 
@@ -200,7 +207,9 @@ class _Reader:
 
 def _check_references(method: MethodSpec) -> None:
     values, sizes = method.values, method.buffer_sizes
-    _require(min(sizes, default=0) >= 0 and sum(sizes) <= MAX_WORKING_BYTES, "it asks for over 16 GiB")
+    _require(
+        min(sizes, default=0) >= 0 and sum(sizes) <= MAX_WORKING_BYTES, "it asks for over 16 GiB"
+    )
     used = [*method.inputs, *method.outputs]
     for value in values:
         if isinstance(value, Indices):
@@ -208,7 +217,9 @@ def _check_references(method: MethodSpec) -> None:
         if isinstance(value, TensorSpec) and value.place:
             _require(value.place[1] + value.nbytes <= sizes[value.place[0]], "a tensor has no room")
     for step, subject, arguments in method.instructions:
-        subjects = {Step.KERNEL: method.operators, Step.DELEGATE: method.delegates}.get(step, values)
+        subjects = {Step.KERNEL: method.operators, Step.DELEGATE: method.delegates}.get(
+            step, values
+        )
         _require(0 <= subject < len(subjects), "an instruction names nothing")  # type: ignore[arg-type]
         if step == Step.JUMP_IF_FALSE:
             _require(0 <= arguments[0] <= len(method.instructions), "a jump leads nowhere")

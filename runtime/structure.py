@@ -11,14 +11,15 @@ from hexport.backend.errors import InvalidInputError
 from hexport.runtime.pte import MethodSpec
 
 
-
 def _shape(spec: dict[str, Any], leaves: Iterator[int]) -> Any:
     """Plain containers of leaf numbers. A class with named fields becomes a dict."""
     if spec["type"] is None:
         return next(leaves)
     children = [_shape(child, leaves) for child in spec["children_spec"]]
     context = spec["context"]
-    keys = json.loads(context) if str(context).startswith("[") and isinstance(context, str) else None
+    keys = (
+        json.loads(context) if str(context).startswith("[") and isinstance(context, str) else None
+    )
     if keys and isinstance(keys[0], list):  # A dataclass lists its set fields, then its unset ones.
         keys = keys[0]
     if keys is not None and len(keys) == len(children):
@@ -60,7 +61,11 @@ def _leaves(shape: Any, given: Any) -> list[Any]:
         if shape.keys() != given.keys():
             raise InvalidInputError(f"Expected inputs named {list(shape)}, and got {list(given)}.")
         return [leaf for key in shape for leaf in _leaves(shape[key], given[key])]
-    if isinstance(shape, tuple | list) and isinstance(given, tuple | list) and len(shape) == len(given):
+    if (
+        isinstance(shape, tuple | list)
+        and isinstance(given, tuple | list)
+        and len(shape) == len(given)
+    ):
         return [leaf for pair in zip(shape, given, strict=True) for leaf in _leaves(*pair)]
     return pytree.tree_leaves(given)
 

@@ -92,13 +92,18 @@ def measure(side: str, case: str, accuracy: bool) -> dict[str, Any]:
     lower, work = SIDES[side](), WORKLOADS[name]()
     with watched() as figures:
         data = lower(work, scheme)
-    graphs = [json.loads(line) for line in Path(os.environ["QNN_METER_LOG"]).read_text().splitlines()]
+    graphs = [
+        json.loads(line) for line in Path(os.environ["QNN_METER_LOG"]).read_text().splitlines()
+    ]
     result: dict[str, Any] = dict(figures)
     if pte.is_pte(data):
         method = pte.read(data)["forward"]
         delegates = sum(delegate.backend == "QnnBackend" for delegate in method.delegates)
         graphs = graphs[-delegates:]
-        result |= {"delegates": delegates, "on_cpu": len(method.kernels) + len(method.delegates) - delegates}
+        result |= {
+            "delegates": delegates,
+            "on_cpu": len(method.kernels) + len(method.delegates) - delegates,
+        }
         result |= quality(work, data) if accuracy else {}
     return result | {
         "cycles": sum(graph.get("cycles", 0) for graph in graphs),
@@ -113,7 +118,9 @@ def metered(folder: Path) -> dict[str, str]:
         if library.name != "libQnnHtp.so":
             (folder / library.name).symlink_to(library)
     source = Path(__file__).with_name("meter.c")
-    subprocess.run(["cc", "-O1", "-shared", "-fPIC", "-o", folder / "libQnnHtp.so", source, "-ldl"], check=True)
+    subprocess.run(
+        ["cc", "-O1", "-shared", "-fPIC", "-o", folder / "libQnnHtp.so", source, "-ldl"], check=True
+    )
     return os.environ | {
         "QNN_METER_LOG": str(folder / "meter.jsonl"),
         "QNN_METER_REAL": str(real / "libQnnHtp.so"),
@@ -129,7 +136,14 @@ def run_apart(side: str, case: str, accuracy: bool, environment: dict[str, str])
     for stale in (log, answer):
         stale.unlink(missing_ok=True)
     command = [sys.executable, __file__, case, "--sides", side, "--answer", str(answer)]
-    done = subprocess.run(command + ([] if accuracy else ["--no-accuracy"]), env=environment, capture_output=True, text=True, errors="replace", check=False)
+    done = subprocess.run(
+        command + ([] if accuracy else ["--no-accuracy"]),
+        env=environment,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
     if answer.exists():
         return json.loads(answer.read_text())
     return {"task": f"failed: {(done.stderr.strip().splitlines() or ['crashed'])[-1][:160]}"}
@@ -144,7 +158,11 @@ def print_table(rows: list[dict[str, Any]]) -> None:
     print(tabulate(cells, list(columns.values()), "github", floatfmt=".1f", intfmt=","))
     theirs = {row["case"]: row for row in rows if row["side"] == "incumbent" and "cycles" in row}
     for side in dict.fromkeys(row["side"] for row in rows if row["side"] != "incumbent"):
-        pairs = [(theirs[r["case"]], r) for r in rows if r["side"] == side and r.get("cycles") and r["case"] in theirs]
+        pairs = [
+            (theirs[r["case"]], r)
+            for r in rows
+            if r["side"] == side and r.get("cycles") and r["case"] in theirs
+        ]
         ratios = [
             f"{key} {statistics.geometric_mean(a[key] / b[key] for a, b in pairs):.2f}x"
             for key in ("cycles", "seconds", "cpu_seconds", "peak_mb")
@@ -155,11 +173,15 @@ def print_table(rows: list[dict[str, Any]]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("cases", nargs="*", metavar="MODEL:SCHEME")
     parser.add_argument("--set", choices=SETS, default="main")
     parser.add_argument("--sides", nargs="+", default=["hexport", "route", "incumbent"])
-    parser.add_argument("--no-accuracy", dest="accuracy", action="store_false", help="skip the emulator")
+    parser.add_argument(
+        "--no-accuracy", dest="accuracy", action="store_false", help="skip the emulator"
+    )
     parser.add_argument("--answer", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.answer:
@@ -171,7 +193,10 @@ def main() -> None:
         environment = metered(Path(folder))
         for case in arguments.cases or SETS[arguments.set].split():
             for side in arguments.sides:
-                rows.append({"case": case, "side": side} | run_apart(side, case, arguments.accuracy, environment))
+                rows.append(
+                    {"case": case, "side": side}
+                    | run_apart(side, case, arguments.accuracy, environment)
+                )
                 print(json.dumps(rows[-1]), file=sys.stderr)
     print_table(rows)
 

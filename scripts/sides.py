@@ -16,7 +16,9 @@ Lower = Callable[[Workload, str], bytes]
 def _quantized(work: Workload, quantizer: Any) -> torch.nn.Module:
     from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
-    prepared = prepare_pt2e(torch.export.export(work.model, work.calibration[0]).module(), quantizer)
+    prepared = prepare_pt2e(
+        torch.export.export(work.model, work.calibration[0]).module(), quantizer
+    )
     with torch.no_grad():
         for batch in work.calibration:
             prepared(*batch)
@@ -45,7 +47,9 @@ def hexport_route() -> Lower:
         partitioner = HtpPartitioner(compile_specs(SOC))
         model = work.model if scheme == "fp16" else _quantized(work, HtpQuantizer(scheme))
         exported = torch.export.export(model, work.calibration[0])
-        return to_edge_transform_and_lower(exported, partitioner=[partitioner]).to_executorch().buffer
+        return (
+            to_edge_transform_and_lower(exported, partitioner=[partitioner]).to_executorch().buffer
+        )
 
     return run
 
@@ -95,11 +99,19 @@ def onnx_runtime() -> Lower:
     def compile_in(folder: Path, work: Workload, scheme: str) -> bytes:
         path, example = folder / "model.onnx", work.calibration[0]
         names = [f"x{index}" for index in range(len(example))]
-        torch.onnx.export(work.model, example, path, input_names=names, opset_version=21, verbose=False)
+        torch.onnx.export(
+            work.model, example, path, input_names=names, opset_version=21, verbose=False
+        )
         if scheme != "fp16":
             kind = quantization.QuantType["QUInt8" if scheme == "8a8w" else "QUInt16"]
             weights = quantization.QuantType.QInt8
-            config = qnn.get_qnn_qdq_config(path, Reader(work.calibration), activation_type=kind, weight_type=weights, per_channel=True)
+            config = qnn.get_qnn_qdq_config(
+                path,
+                Reader(work.calibration),
+                activation_type=kind,
+                weight_type=weights,
+                per_channel=True,
+            )
             quantization.quantize(path, path := folder / "quantized.onnx", config)
         soc, options = find_soc(SOC), onnxruntime.SessionOptions()
         options.add_session_config_entry("ep.context_enable", "1")
@@ -119,7 +131,9 @@ def onnx_runtime() -> Lower:
         with tempfile.TemporaryDirectory() as folder:
             return compile_in(Path(folder), work, scheme)
 
-    onnxruntime.register_execution_provider_library("QNNExecutionProvider", onnxruntime_qnn.get_library_path())
+    onnxruntime.register_execution_provider_library(
+        "QNNExecutionProvider", onnxruntime_qnn.get_library_path()
+    )
     return run
 
 

@@ -68,25 +68,41 @@ def paragraphs(words: int) -> list[str]:
     return prose
 
 
-def _vision(build: Callable[[], Any], task: str, size: int = 224, batch: int = 1, held_out: int = HELD_OUT) -> Workload:
+def _vision(
+    build: Callable[[], Any], task: str, size: int = 224, batch: int = 1, held_out: int = HELD_OUT
+) -> Workload:
     torch.manual_seed(0)
-    return Workload(FirstOutput(build(), "pixel_values").eval(), *_photographs(size, batch, held_out), task)
+    return Workload(
+        FirstOutput(build(), "pixel_values").eval(), *_photographs(size, batch, held_out), task
+    )
 
 
-def _text(name: str, task: str, tokens: int = 128, batch: int = 1, held_out: int = HELD_OUT) -> Workload:
+def _text(
+    name: str, task: str, tokens: int = 128, batch: int = 1, held_out: int = HELD_OUT
+) -> Workload:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     if task == "predict":
         ids = tokenizer(" ".join(paragraphs(40)[:400]), return_tensors="pt").input_ids[0]
         rows = ids[: (CALIBRATION_BATCHES + held_out) * batch * tokens].view(-1, batch, tokens)
         batches = [(row,) for row in rows]
-        model = FirstOutput(transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), "input_ids", use_cache=False)
+        model = FirstOutput(
+            transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
+            "input_ids",
+            use_cache=False,
+        )
     else:
         texts = paragraphs(30)[: (CALIBRATION_BATCHES + held_out) * batch]
-        encoded = tokenizer(texts, padding="max_length", truncation=True, max_length=tokens, return_tensors="pt")
-        batches = list(zip(encoded.input_ids.split(batch), encoded.attention_mask.split(batch), strict=True))
+        encoded = tokenizer(
+            texts, padding="max_length", truncation=True, max_length=tokens, return_tensors="pt"
+        )
+        batches = list(
+            zip(encoded.input_ids.split(batch), encoded.attention_mask.split(batch), strict=True)
+        )
         kind = transformers.T5EncoderModel if "t5" in name else transformers.AutoModel
         model = FirstOutput(kind.from_pretrained(name), "input_ids", "attention_mask")
-    return Workload(model.eval(), batches[:CALIBRATION_BATCHES], batches[CALIBRATION_BATCHES:], task)
+    return Workload(
+        model.eval(), batches[:CALIBRATION_BATCHES], batches[CALIBRATION_BATCHES:], task
+    )
 
 
 def _prepared(**settings: Any) -> Workload:
@@ -102,9 +118,13 @@ def _whisper(held_out: int = 1) -> Workload:
     name, generator = "openai/whisper-tiny", np.random.default_rng(0)
     features = transformers.AutoFeatureExtractor.from_pretrained(name)
     sounds = generator.normal(size=(4 + held_out, 480_000)) * np.sin(np.arange(480_000) / 4e3) / 9
-    batches = [(features(s, sampling_rate=16_000, return_tensors="pt").input_features,) for s in sounds]
+    batches = [
+        (features(s, sampling_rate=16_000, return_tensors="pt").input_features,) for s in sounds
+    ]
     encoder = transformers.WhisperModel.from_pretrained(name).encoder
-    return Workload(FirstOutput(encoder, "input_features").eval(), batches[:4], batches[4:], "embed")
+    return Workload(
+        FirstOutput(encoder, "input_features").eval(), batches[:4], batches[4:], "embed"
+    )
 
 
 def _classifier(name: str) -> Any:
@@ -113,7 +133,9 @@ def _classifier(name: str) -> Any:
 
 def _untrained(config: str, **settings: Any) -> Any:
     """For architectures with no weights at hand. Cycles do not depend on the weights' values."""
-    model = transformers.AutoModelForImageClassification.from_config(getattr(transformers, config)(**settings))
+    model = transformers.AutoModelForImageClassification.from_config(
+        getattr(transformers, config)(**settings)
+    )
     for module in model.modules():
         if isinstance(module, torch.nn.Conv2d):
             torch.nn.init.kaiming_normal_(module.weight)
@@ -121,7 +143,9 @@ def _untrained(config: str, **settings: Any) -> Any:
 
 
 _RESNET = partial(_vision, partial(_classifier, "microsoft/resnet-50"), "classify")
-_DINO = partial(_vision, partial(transformers.AutoModel.from_pretrained, "facebook/dinov2-small"), "embed")
+_DINO = partial(
+    _vision, partial(transformers.AutoModel.from_pretrained, "facebook/dinov2-small"), "embed"
+)
 _MINILM = partial(_text, "sentence-transformers/all-MiniLM-L6-v2", "embed")
 
 WORKLOADS: dict[str, Callable[..., Workload]] = {
@@ -130,7 +154,9 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "minilm-prepared": _prepared,
     "dinov2": _DINO,
     "mobilenetv2": partial(_vision, partial(_untrained, "MobileNetV2Config"), "classify"),
-    "convnext": partial(_vision, partial(_untrained, "ConvNextConfig", layer_scale_init_value=0.1), "classify"),
+    "convnext": partial(
+        _vision, partial(_untrained, "ConvNextConfig", layer_scale_init_value=0.1), "classify"
+    ),
     "swin": partial(_vision, partial(_untrained, "SwinConfig"), "classify"),
     "whisper": _whisper,
     "distilgpt2": partial(_text, "distilbert/distilgpt2", "predict", tokens=64),

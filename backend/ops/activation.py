@@ -1,22 +1,14 @@
 """Activation functions."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
-import torch.nn.functional as F
-
 from hexport.backend.builder import Builder
-from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.ir import FLOAT
 from hexport.backend.ops.arithmetic import abs_, clamp
 from hexport.backend.ops.reduction import amax, total
 from hexport.backend.ops.transcendental import exp, expm1, log, log1p, tanh
+from hexport.backend.registry import Role, aten, lowers
+from hexport.backend.value import Frame, Value
 
 _SELU = 1.6732632423543772, 1.0507009873554805
 

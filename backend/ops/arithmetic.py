@@ -1,19 +1,14 @@
 """Sums, products, powers, extremes and rounding."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
+from hexport.backend.ir import FLOAT, INT
 from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.value import Operand, Value
 
 _LARGEST_UNROLLED_POWER = 16
 

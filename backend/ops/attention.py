@@ -1,24 +1,20 @@
 """Scaled dot-product attention."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.ir import BOOL, FLOAT
 from hexport.backend.ops.activation import softmax
 from hexport.backend.ops.comparison import is_minus_infinity
 from hexport.backend.ops.linear import matmul
 from hexport.backend.ops.reduction import all_
 from hexport.backend.ops.shape import repeat_interleave
+from hexport.backend.registry import aten, lowers
+from hexport.backend.value import Value
 
 
 @lowers(aten._safe_softmax)

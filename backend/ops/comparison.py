@@ -1,20 +1,17 @@
 """Comparisons, logic and selection."""
 
 import math
-from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.ir import BOOL, FLOAT
 from hexport.backend.kinds import ADD, SELECT
+from hexport.backend.registry import Role, aten, lowers
+from hexport.backend.value import Operand, Value
 
 exact = partial(lowers, role=Role.FLOAT)
 

@@ -1,22 +1,18 @@
 """Convolutions of one to three dimensions, computed channels-last."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.ir import FLOAT
 from hexport.backend.ops.linear import bias_or_zeros
 from hexport.backend.ops.padding import pad_axis
 from hexport.backend.ops.shape import take
+from hexport.backend.registry import aten, lowers
+from hexport.backend.value import Value
 
 Ints = int | Sequence[int]
 

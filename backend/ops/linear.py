@@ -1,20 +1,15 @@
 """Matrix products."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
-from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.ir import FLOAT
 from hexport.backend.ops.reduction import total
+from hexport.backend.registry import aten, lowers
+from hexport.backend.value import Frame, Value
 
 
 def bias_or_zeros(g: Builder, bias: Value | None, channels: int) -> Value:

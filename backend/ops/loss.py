@@ -1,22 +1,12 @@
 """Losses that are sometimes part of a deployed model."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
-
-import numpy as np
-import torch
-import torch.nn.functional as F
-
 from hexport.backend.builder import Builder
-from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.ir import FLOAT
 from hexport.backend.ops.arithmetic import abs_
 from hexport.backend.ops.indexing import gather, take_flat
 from hexport.backend.ops.reduction import mean, total
+from hexport.backend.registry import Role, aten, lowers
+from hexport.backend.value import Value
 
 _NONE, _MEAN, _SUM = range(3)
 

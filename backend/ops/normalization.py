@@ -1,21 +1,17 @@
 """Batch, layer, RMS, group and instance norms."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
 from hexport.backend.ops.arithmetic import rsqrt
 from hexport.backend.ops.reduction import mean, var
+from hexport.backend.registry import aten, lowers
+from hexport.backend.value import Frame, Value
 
 Optional = Value | None
 

@@ -1,20 +1,15 @@
 """Padding, which crops where an amount is negative."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
-from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.ir import FLOAT
 from hexport.backend.ops.shape import take
+from hexport.backend.registry import Role, aten, lowers
+from hexport.backend.value import Frame, Value, resized
 
 _NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

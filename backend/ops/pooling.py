@@ -2,25 +2,24 @@
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
-from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.ir import FLOAT
 from hexport.backend.ops.convolution import Ints, per_axis
 from hexport.backend.ops.indexing import gather
 from hexport.backend.ops.reduction import amax, argmax, mean
 from hexport.backend.ops.resampling import resample
 from hexport.backend.ops.shape import take
+from hexport.backend.registry import Role, aten, lowers
+from hexport.backend.value import Value
 
 
 @dataclass(frozen=True)
@@ -165,7 +164,9 @@ def adaptive_average_pool(g: Builder, x: Value, output_size: Sequence[int]) -> V
     return x
 
 
-@lowers(aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, role=Role.MOVE)
+@lowers(
+    aten.adaptive_max_pool1d, aten.adaptive_max_pool2d, aten.adaptive_max_pool3d, role=Role.MOVE
+)
 def adaptive_max_pool(g: Builder, x: Value, output_size: Sequence[int]) -> Any:
     count = len(output_size)
     sizes = list(zip(x.shape[-count:], output_size, strict=True))

@@ -1,22 +1,20 @@
 """The quantize and dequantize nodes that PT2E leaves. They become encodings, not operators."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401 - defines the operators
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
+from hexport.backend.encoding import ChannelEncoding, Encoding
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
-import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401 - defines the operators
-from hexport.backend.encoding import AnyEncoding, ChannelEncoding, Encoding
+from hexport.backend.ir import FLOAT
 from hexport.backend.ops.arithmetic import clamp
+from hexport.backend.registry import Role, lowers
+from hexport.backend.value import Operand, Value
 
 quantized = torch.ops.quantized_decomposed
 marks = partial(lowers, role=Role.MOVE)
@@ -57,7 +55,14 @@ def quantize(
 
 @marks(*DEQUANTIZE)
 def dequantize(
-    g: Builder, x: Value, scale: Operand, zero_point: Operand, low: int, high: int, *_: Any, **__: Any
+    g: Builder,
+    x: Value,
+    scale: Operand,
+    zero_point: Operand,
+    low: int,
+    high: int,
+    *_: Any,
+    **__: Any,
 ) -> Value:
     encoding = _encoding(g, scale, zero_point, low, high)
     if x.is_constant:

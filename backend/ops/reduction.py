@@ -1,22 +1,20 @@
 """Reductions, running sums and ranking."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT, Tensor
-from hexport.backend.ops.shape import take
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.ir import BOOL, FLOAT, INT, Tensor
 from hexport.backend.ops.arithmetic import abs_, clamp, power, sqrt
+from hexport.backend.ops.shape import take
 from hexport.backend.ops.transcendental import exp, log
+from hexport.backend.registry import Role, aten, lowers
+from hexport.backend.value import Frame, Value, resized
 
 Dims = int | Sequence[int] | None
 
@@ -60,7 +58,9 @@ def _as(x: Value, dtype: torch.dtype | None) -> Value:
 
 
 @lowers(aten.sum.default, aten.sum.dim_IntList)
-def total(g: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+def total(
+    g: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
     x = _as(x, dtype)
     if x.dtype == INT:
         return _fold(g, "Add", x, dims, keepdim)
@@ -69,12 +69,16 @@ def total(g: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype:
 
 
 @lowers(aten.mean.default, aten.mean.dim)
-def mean(g: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+def mean(
+    g: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
     return _reduce(g, "ReduceMean", x.to(FLOAT), dims, keepdim)
 
 
 @lowers(aten.prod.default, aten.prod.dim_int, role=Role.FLOAT)
-def prod(g: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None) -> Value:
+def prod(
+    g: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None
+) -> Value:
     return _fold(g, "Multiply", _as(x, dtype), dims, keepdim)
 
 
@@ -183,7 +187,9 @@ def var(
 
 
 @lowers(aten.var.dim, role=Role.FLOAT)
-def var_dim(g: Builder, x: Value, dims: Dims, unbiased: bool = True, keepdim: bool = False) -> Value:
+def var_dim(
+    g: Builder, x: Value, dims: Dims, unbiased: bool = True, keepdim: bool = False
+) -> Value:
     return var(g, x, dims, unbiased, keepdim)
 
 

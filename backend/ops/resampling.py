@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
-from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
 from hexport.backend.encoding import Array
+from hexport.backend.errors import Unsupported
+from hexport.backend.ir import FLOAT
 from hexport.backend.ops.linear import linear
 from hexport.backend.ops.padding import pad_axis
 from hexport.backend.ops.reduction import total
 from hexport.backend.ops.shape import take
+from hexport.backend.registry import Role, aten, lowers
+from hexport.backend.value import Value, resized
 
 _GRID_MODES = 2  # Bilinear and nearest; HTP has no bicubic.
 

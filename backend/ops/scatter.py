@@ -1,25 +1,21 @@
 """Writing elements by index."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.ir import BOOL, INT
 from hexport.backend.layout import inverse
 from hexport.backend.ops.indexing import AdvancedIndex, cropped_to, wrapped
 from hexport.backend.ops.linear import matmul
 from hexport.backend.ops.padding import pad_axis
 from hexport.backend.ops.reduction import total
 from hexport.backend.ops.shape import take
+from hexport.backend.registry import Role, aten, lowers
+from hexport.backend.value import Frame, Operand, Value, resized
 
 _LARGEST_ONE_HOT = 1 << 22
 
@@ -38,8 +34,12 @@ def put_along(g: Builder, x: Value, dim: int, index: Value, rows: Value, add: bo
         positions = np.arange(size)
         positions[index.array()] = size + np.arange(index.size)
         return _mixed(g, x, rows, dim, positions)
-    if index.size == 1 and not add:  # A cache's usual update; a select is far faster than a scatter.
-        here = g.constant(np.arange(size)).eq(index).reshape(size, *[1] * (x.rank - 1 - x.axis(dim)))
+    if (
+        index.size == 1 and not add
+    ):  # A cache's usual update; a select is far faster than a scatter.
+        here = (
+            g.constant(np.arange(size)).eq(index).reshape(size, *[1] * (x.rank - 1 - x.axis(dim)))
+        )
         return g.where(here, rows, x)
     moved = x.movedim(dim, 0)
     table, rows = moved.reshape(size, -1), rows.movedim(dim, 0).reshape(index.size, -1)
@@ -94,13 +94,21 @@ def index_copy(g: Builder, x: Value, dim: int, index: Value, source: Value) -> V
 
 
 @lowers(aten.index_add.default)
-def index_add(g: Builder, x: Value, dim: int, index: Value, source: Value, alpha: float = 1) -> Value:
+def index_add(
+    g: Builder, x: Value, dim: int, index: Value, source: Value, alpha: float = 1
+) -> Value:
     return _write(g, x, dim, index, source * alpha, add=True)
 
 
 @lowers(aten.slice_scatter)
 def slice_scatter(
-    g: Builder, x: Value, src: Value, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+    g: Builder,
+    x: Value,
+    src: Value,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: int = 1,
 ) -> Value:
     index = g.constant(np.arange(x.shape[dim])[start:end:step])
     return index_copy(g, x, dim, index, src.to(x.dtype))

@@ -1,20 +1,19 @@
 """Operators that rearrange or repeat elements. Most only change a value's layout."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import executorch.exir.passes.dim_order_ops_registry  # noqa: F401 - defines the operators
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, INT
+from hexport.backend.ir import INT
 from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.value import Frame, Value, resized
 
 moves = partial(lowers, role=Role.MOVE)
 _MOST_SLICES = 4

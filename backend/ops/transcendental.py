@@ -3,18 +3,13 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
-
-import numpy as np
-import torch
-import torch.nn.functional as F
 
 from hexport.backend.builder import Builder
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, HALF_TINY, INT
-from hexport.backend.registry import Role, aten, lowers
-from hexport.backend.value import Frame, Operand, Value, resized
+from hexport.backend.ir import FLOAT, HALF_TINY
 from hexport.backend.ops.arithmetic import abs_, clamp, sign, sqrt
+from hexport.backend.registry import Role, aten, lowers
+from hexport.backend.value import Value
 
 formula = partial(lowers, role=Role.FLOAT)
 

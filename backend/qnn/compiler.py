@@ -60,7 +60,11 @@ def validate(soc: Soc, node: Node) -> str | None:
     try:
         htp().call("validate_op", htp().backend, marshaller.op(node, node.op, marshaller.tensor))
     except QnnError as error:
-        return htp().messages[0].splitlines()[0].split(" in the node")[0] if htp().messages else str(error)
+        return (
+            htp().messages[0].splitlines()[0].split(" in the node")[0]
+            if htp().messages
+            else str(error)
+        )
     return None
 
 

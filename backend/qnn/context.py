@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import os
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from hexport.backend.encoding import Array
 from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.qnn import power, worker
 from hexport.backend.qnn.abi import Role, ffi
-from hexport.backend.qnn.library import htp, is_emulated, is_newer, libc
+from hexport.backend.qnn.library import htp, is_emulated, is_newer
 from hexport.backend.qnn.marshal import Marshaller
 from hexport.backend.qnn.system import ContextInfo, GraphInfo, describe
 from hexport.backend.socs import Soc

@@ -9,7 +9,13 @@ from hexport.backend.ir import Node, Tensor
 from hexport.backend.qnn import abi
 from hexport.backend.qnn.abi import Quantization, Role, ffi
 
-_PARAM_TYPES = {bool: np.bool_, int: np.uint32, float: np.float32, list: np.uint32, tuple: np.uint32}
+_PARAM_TYPES = {
+    bool: np.bool_,
+    int: np.uint32,
+    float: np.float32,
+    list: np.uint32,
+    tuple: np.uint32,
+}
 
 
 class Marshaller:

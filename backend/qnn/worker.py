@@ -19,7 +19,9 @@ from hexport.backend.qnn.library import libc, library_folder
 
 T = TypeVar("T")
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from hexport.backend.qnn import worker; worker.serve()"
+_START = (
+    "import sys; sys.path[:] = sys.argv[1:]; from hexport.backend.qnn import worker; worker.serve()"
+)
 _PATIENCE_SECONDS = 120.0
 
 

@@ -11,7 +11,6 @@ def simplify(graph: Graph) -> None:
     """Say the same in fewer operators. This comes before any range is measured."""
     for rule in (
         cleanup.absorb_encoding,
-        cleanup.inherit_encoding,
         patterns.recognize_activations(),
         patterns.recognize_norm,
         masks.add_mask,

@@ -1,7 +1,7 @@
 """Removes what only the walk needed: marks of encodings, and chains of views."""
 
 from hexport.backend.ir import FLOAT, Node, Tensor
-from hexport.backend.kinds import MOVES, VIEWS
+from hexport.backend.kinds import VIEWS
 from hexport.backend.rewrites.engine import Rewriter
 
 
@@ -16,12 +16,6 @@ def absorb_encoding(g: Rewriter, node: Node) -> Tensor | None:
             tensor.encoding, producer = encoding, g.producer(tensor, *VIEWS)
             tensor = producer.inputs[0] if producer else None
     return source if encoding in (None, source.encoding) else None
-
-
-def inherit_encoding(g: Rewriter, node: Node) -> None:
-    """Write down that moved elements keep their encoding, so that later rules can see it."""
-    if node.op in MOVES and node.inputs[0].data is None and not node.output.encoding:
-        node.output.encoding = node.inputs[0].encoding
 
 
 def merge_views(g: Rewriter, node: Node) -> Tensor | None:

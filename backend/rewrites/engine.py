@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from hexport.backend.builder import Builder
 from hexport.backend.ir import Graph, Node, Tensor
+from hexport.backend.kinds import MOVES
 from hexport.backend.value import Value
 
 
@@ -15,6 +16,12 @@ class Rewriter(Builder):
         super().__init__()
         self.graph = graph
         self.uses = Counter(tensor for node in graph.nodes for tensor in set(node.inputs))
+
+    def add(self, node: Node) -> None:
+        """Moved elements keep their encoding. That is written down, for the rules to see."""
+        if node.op in MOVES and node.inputs[0].data is None and not node.output.encoding:
+            node.output.encoding = node.inputs[0].encoding
+        super().add(node)
 
     def producer(self, tensor: Tensor, *ops: str) -> Node | None:
         node = self.producers.get(tensor)

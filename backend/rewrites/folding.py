@@ -111,7 +111,9 @@ def scale_before_product(g: Rewriter, node: Node) -> Value | None:
     if not folds and (first.tensor.encoding or first.size >= x.size):
         return None
     moved = (first * factor).stored()
-    return replace(x, tensor=g.again(product, moved, product.inputs[1], encoding=node.output.encoding))
+    return replace(
+        x, tensor=g.again(product, moved, product.inputs[1], encoding=node.output.encoding)
+    )
 
 
 def split_layer(g: Rewriter, node: Node) -> Tensor | None:

@@ -24,7 +24,11 @@ def _chain(g: Rewriter, last: Node) -> list[tuple[Node, int]] | None:
         source = g.sole_producer(scores.tensor, "MatMul", "Softmax", *ELEMENTWISE)
         if not source or not scores.layout.is_dense or scores.layout.repeats:
             return None
-        full = [i for i, t in enumerate(source.inputs) if t.size == scores.size and t.data is None and t.dtype == scores.dtype]
+        full = [
+            i
+            for i, t in enumerate(source.inputs)
+            if t.size == scores.size and t.data is None and t.dtype == scores.dtype
+        ]
         if not full and source.op != "MatMul":
             return None
         chain.insert(0, (source, full[0] if full else 0))
@@ -80,7 +84,11 @@ def split_heads(g: Rewriter, node: Node) -> Value | None:
             operands = [
                 scores
                 if place == position
-                else _head(g.view(t).expand(*step.output.shape).reshape(*batch, queries, keys), index).compact().stored()
+                else _head(
+                    g.view(t).expand(*step.output.shape).reshape(*batch, queries, keys), index
+                )
+                .compact()
+                .stored()
                 for place, t in enumerate(step.inputs)
             ]
             axis = {"axis": 3} if step.op == "Softmax" else {}

@@ -3,8 +3,6 @@
 The whole operator is faster, and its steps (a cube, a square) would overflow fp16.
 """
 
-from dataclasses import replace
-
 import numpy as np
 import torch
 

@@ -38,7 +38,10 @@ def rescale(graph: Graph, peaks: dict[Tensor, float]) -> bool:
     seeds = {tensor for tensor, peak in peaks.items() if limit < peak < math.inf}
     if not seeds:
         return False
-    region, factor = _region(graph, seeds), 2.0 ** math.ceil(math.log2(max(map(peaks.__getitem__, seeds)) / limit))
+    region, factor = (
+        _region(graph, seeds),
+        2.0 ** math.ceil(math.log2(max(map(peaks.__getitem__, seeds)) / limit)),
+    )
     for node in graph.nodes:
         if node.op not in _PROPORTIONAL:
             read = (peaks.get(tensor, 0) for tensor in node.inputs if tensor in region)
@@ -62,7 +65,10 @@ def rescale(graph: Graph, peaks: dict[Tensor, float]) -> bool:
         if node.op in _PROPORTIONAL:
             if not region.isdisjoint(_reals(node)):
                 scaled = (t.data is not None and t.dtype == FLOAT for t in node.inputs)
-                node.inputs = [times(t, 1 / factor, node) if s else t for t, s in zip(node.inputs, scaled, strict=True)]
+                node.inputs = [
+                    times(t, 1 / factor, node) if s else t
+                    for t, s in zip(node.inputs, scaled, strict=True)
+                ]
             nodes.append(node)
             continue
         node.inputs = [times(t, factor, node) if t in region else t for t in node.inputs]

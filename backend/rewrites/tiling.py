@@ -6,12 +6,11 @@ that treat every token alike do not care where the tokens are.
 
 import math
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 from hexport.backend.encoding import ChannelEncoding
 from hexport.backend.ir import Graph, Node, Shape, Tensor
-from hexport.backend.kinds import ELEMENTWISE
+from hexport.backend.kinds import ADD, ELEMENTWISE, MULTIPLY
 from hexport.backend.rewrites.engine import Rewriter
 from hexport.backend.value import Value
 
@@ -49,7 +48,9 @@ def as_convolution(g: Rewriter, node: Node, image: Tensor) -> Tensor:
     weight = g.value(node.inputs[1]).transpose().unsqueeze(0).unsqueeze(0).stored()
     params = {"stride": [1, 1], "pad_amount": [[0, 0], [0, 0]], "dilation": [1, 1], "group": 1}
     shape = (*image.shape[:3], node.output.shape[-1])
-    return g.emit("Conv2d", [image, weight, node.inputs[2]], shape, encoding=node.output.encoding, **params)
+    return g.emit(
+        "Conv2d", [image, weight, node.inputs[2]], shape, encoding=node.output.encoding, **params
+    )
 
 
 class _Tiler:
@@ -57,16 +58,32 @@ class _Tiler:
         self.g, self.heights = Rewriter(graph), heights
         self.tiled: dict[Tensor, tuple[Grid, Tensor]] = {}
         """The results that were computed as images."""
+        self.leaders: set[Node] = set()
+        """The nodes that are worth starting an image for."""
+        read: set[Tensor] = set()
+        for node in reversed(graph.nodes):
+            feeds_leader = node.output in read and node.op in (ADD, MULTIPLY, "Reshape")
+            if (node.op in _LEADERS or feeds_leader) and _along_last_axis(node):
+                self.leaders.add(node)
+                read.update(
+                    t
+                    for t in node.inputs[: 1 if node.op in _LEADERS else None]
+                    if t.size == node.output.size or node.op in _LEADERS
+                )
 
     def grid_for(self, node: Node) -> Grid | None:
         shape = node.output.shape
         rows = math.prod(shape[:-1])
-        inherited = [self.tiled[t][0] for t in node.inputs[: 1 if node.op in _LEADERS else None] if t in self.tiled]
+        inherited = [
+            self.tiled[t][0]
+            for t in node.inputs[: 1 if node.op in _LEADERS else None]
+            if t in self.tiled
+        ]
         matrices = math.prod(node.inputs[1].shape[:-2]) if node.op == "MatMul" else 1
         for grid in inherited:
             if grid.batch * grid.tokens == rows and matrices in (1, grid.batch):
                 return grid
-        if node.op not in _LEADERS or (len(shape) == 4 and shape[1] > 1):
+        if node not in self.leaders or node.op == "Reshape" or (len(shape) == 4 and shape[1] > 1):
             return None
         batch = shape[0] if matrices > 1 or (len(shape) > 2 and shape[-2] >= 64) else 1
         tokens = rows // batch
@@ -149,4 +166,6 @@ def linear_for_qnn(g: Rewriter, node: Node) -> Tensor | Value | None:
     if len(x.shape) == 2:
         return None
     rows = g.value(x).reshape(-1, x.shape[-1]).stored()
-    return g.value(g.again(node, rows, *node.inputs[1:], shape=(rows.shape[0], node.output.shape[-1])))
+    return g.value(
+        g.again(node, rows, *node.inputs[1:], shape=(rows.shape[0], node.output.shape[-1]))
+    )

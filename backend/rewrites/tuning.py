@@ -21,16 +21,13 @@ class Tuning:
         return min(self.tile_height or 8, tokens)
 
     def apply(self, graph: Graph) -> None:
-        apply(graph, cleanup.inherit_encoding)
         if self.deep_stem:
             apply(graph, stem.fold_stride_into_depth)
         if self.split_heads:
             apply(graph, heads.split_heads)
-            apply(graph, cleanup.inherit_encoding)
             apply(graph, cleanup.merge_views)
         if self.tile_height != 0:
             tiling.tile_tokens(graph, self._height)
-            apply(graph, cleanup.inherit_encoding)
             apply(graph, cleanup.merge_views)
 
 

@@ -22,7 +22,7 @@ from hexport.backend.reference import torch_dtype
 from hexport.backend.registry import aten
 from hexport.partitioner.grouping import Partition
 from hexport.partitioner.htp import PrecompiledPartitioner
-from hexport.partitioner.plan import Plan, operator_name
+from hexport.partitioner.plan import INDEX_CAST, Plan
 from hexport.runtime import pte
 
 
@@ -37,7 +37,9 @@ class _Outline:
         self.mode = next(t for node in nodes for t in results_of(node)).fake_mode  # type: ignore[attr-defined]
         for node in plan.program.graph.find_nodes(op="placeholder"):
             self.copies[node] = self.graph.node_copy(node)
-        spill_fill = [p.compiled.info.graphs[method].spill_fill_bytes for p in plan.partitions if p.compiled]
+        spill_fill = [
+            p.compiled.info.graphs[method].spill_fill_bytes for p in plan.partitions if p.compiled
+        ]
         shared = max(spill_fill) if len(spill_fill) > 1 else 0
         self.spec = precompiled.spec_text(replace(plan.options, spill_fill_bytes=shared))
         self.handles = {node.name: index for index, node in enumerate(nodes, start=1)}
@@ -83,7 +85,9 @@ class _Outline:
             data = bytearray(blob.wrap(part.compiled.binary))
             self.blobs[id(part.compiled)] = torch.frombuffer(data, dtype=torch.uint8)
         for node, tensor in zip(part.inputs, part.finished.inputs, strict=True):
-            if tensor.encoding and node.meta["val"].is_floating_point():  # Integer inputs were asked for.
+            if (
+                tensor.encoding and node.meta["val"].is_floating_point()
+            ):  # Integer inputs were asked for.
                 self.copies[node].meta["val"] = node.meta["val"].to(torch_dtype(tensor.dtype))
         inputs = [
             self._adapted(self._copy_of(node), tensor.shape, torch_dtype(tensor.dtype))
@@ -104,7 +108,9 @@ class _Outline:
         results = self._add(precompiled.RUN_CONTEXT, inputs, stored, str(described))
         for index, (node, fake) in enumerate(zip(part.outputs, fakes, strict=True)):
             result = self._add(operator.getitem, results, index)
-            dtype = result.meta["val"].dtype if part.finished.outputs[index].encoding else fake.dtype
+            dtype = (
+                result.meta["val"].dtype if part.finished.outputs[index].encoding else fake.dtype
+            )
             self.copies[node] = self._adapted(result, tuple(fake.shape), dtype)
 
     def export(self) -> ExportedProgram:
@@ -144,13 +150,22 @@ def assemble(
     blobs: dict[int, torch.Tensor] = {}
     programs = {method: _Outline(method, plan, blobs).export() for method, plan in plans.items()}
     partitioners = {
-        method: [PrecompiledPartitioner(), *([_xnnpack()] if xnnpack and plan.fallbacks else [])]
+        method: [
+            PrecompiledPartitioner(),
+            *(
+                [_xnnpack()]
+                if xnnpack and any(f.reason != INDEX_CAST for f in plan.fallbacks)
+                else []
+            ),
+        ]
         for method, plan in plans.items()
     }
     partitioners |= {method: [_xnnpack()] for method in cpu_copies}
     stateful = [plan.program.initial_state() for plan in plans.values()]
     config = ExecutorchBackendConfig(
-        passes=[InitializedMutableBufferPass([node.name for state in stateful for node in state])] if any(stateful) else [],
+        passes=[InitializedMutableBufferPass([node.name for state in stateful for node in state])]
+        if any(stateful)
+        else [],
         memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=sum(map(bool, stateful)) > 1),
     )
     try:

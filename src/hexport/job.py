@@ -2,8 +2,8 @@
 
 import enum
 import itertools
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -75,8 +75,10 @@ class Request:
         if isinstance(base, str):
             base = Recipe("8a8w" if self.is_auto else base)
         if not isinstance(base, Recipe):
-            raise InvalidInputError(f"precision must be a name, a Recipe or its file, not {base!r}.")
-        return Recipe(base.precision, {**base.overrides, **self.overrides}, base.per_channel and self.per_channel)
+            raise InvalidInputError(
+                f"precision must be a name, a Recipe or its file, not {base!r}."
+            )
+        return base.changed(self.overrides, self.per_channel)
 
     @property
     def threshold(self) -> float | None:
@@ -91,7 +93,9 @@ def _by_method(setting: Any, methods: Collection[str], option: str) -> Mapping[s
             return {}
         raise InvalidInputError(f"With several methods, {option} must be a dict by method.")
     if unknown := setting.keys() - set(methods):
-        raise InvalidInputError(f"{option} names {sorted(unknown)}, and the methods are {list(methods)}.")
+        raise InvalidInputError(
+            f"{option} names {sorted(unknown)}, and the methods are {list(methods)}."
+        )
     return setting
 
 
@@ -101,7 +105,9 @@ def _as_pixels(image: ImageInput, given: Any) -> tuple[Any, ...]:
 
 
 class Job:
-    def __init__(self, model: Exportable | Mapping[str, Exportable], inputs: Any, request: Request) -> None:
+    def __init__(
+        self, model: Exportable | Mapping[str, Exportable], inputs: Any, request: Request
+    ) -> None:
         self.request, self.recipe = request, request.recipe()
         self.is_quantized = self.recipe.schemes != [FP16]
         if request.integer_io and not self.is_quantized:
@@ -114,13 +120,18 @@ class Job:
         self.predicted_sqnr: float | None = None
         self._models = dict(model) if isinstance(model, Mapping) else {"forward": model}
         settings = {"example_inputs": inputs} | {
-            name: getattr(request, name) for name in ("calibration", "dynamic_shapes", "buckets", "padding")
+            name: getattr(request, name)
+            for name in ("calibration", "dynamic_shapes", "buckets", "padding")
         }
         self._settings = {
-            name: _by_method(value, self._models, name) if isinstance(model, Mapping) else {"forward": value}
+            name: _by_method(value, self._models, name)
+            if isinstance(model, Mapping)
+            else {"forward": value}
             for name, value in settings.items()
         }
-        if not self._models or not all(isinstance(name, str) and name.isidentifier() for name in self._models):
+        if not self._models or not all(
+            isinstance(name, str) and name.isidentifier() for name in self._models
+        ):
             raise InvalidInputError("Methods need names that are identifiers, such as 'decode'.")
 
     def prepare(self, targets: Sequence[Options], taps: Taps = lambda program: set()) -> None:
@@ -130,7 +141,9 @@ class Job:
             for method in self._models:
                 require_data(self._settings["calibration"].get(method))
         for method, model in self._models.items():
-            self._capture(method, model, **{name: by.get(method) for name, by in self._settings.items()})
+            self._capture(
+                method, model, **{name: by.get(method) for name, by in self._settings.items()}
+            )
         for target, scheme in itertools.product(targets, self.recipe.schemes):
             require_support(scheme, target.target)
         self._plan(targets[0], taps)
@@ -141,12 +154,27 @@ class Job:
         return not any(scheme.activation_bits for scheme in self.recipe.schemes)
 
     def _capture(
-        self, method: str, model: Exportable, example_inputs: Any, calibration: Any, dynamic_shapes: Any, buckets: Any, padding: Any
+        self,
+        method: str,
+        model: Exportable,
+        example_inputs: Any,
+        calibration: Any,
+        dynamic_shapes: Any,
+        buckets: Any,
+        padding: Any,
     ) -> None:
-        examples = [*([] if example_inputs is None and buckets else [example_inputs]), *(buckets or ())]
+        examples = [
+            *([] if example_inputs is None and buckets else [example_inputs]),
+            *(buckets or ()),
+        ]
         if image := self.request.image_input:
-            model, examples = FromPixels(model, image), [_as_pixels(image, given) for given in examples]
-            calibration = None if calibration is None else (_as_pixels(image, b) for b in calibration)
+            model, examples = (
+                FromPixels(model, image),
+                [_as_pixels(image, given) for given in examples],
+            )
+            calibration = (
+                None if calibration is None else (_as_pixels(image, b) for b in calibration)
+            )
         if calibration is None and self.calibration_is_optional:
             calibration = examples
         if not buckets:
@@ -169,7 +197,10 @@ class Job:
         self.calibration |= dict.fromkeys(names, calibration)
 
     def _plan(self, options: Options, taps: Taps) -> None:
-        programs = {method: normalized(each.exported) for method, each in self.captured.items()}
+        programs = {
+            method: normalized(each.exported, options.rewrites and not self.request.strict)
+            for method, each in self.captured.items()
+        }
         changed = [x for program in programs.values() for _, x in program.initial_state().values()]
         if changed and len(programs) > 1:
             programs = {m: Program(p.exported, p.graph, changed) for m, p in programs.items()}
@@ -180,27 +211,40 @@ class Job:
         for method, program in programs.items():
             inputs = self.captured[method].inputs
             self.plans[method] = Plan(
-                program, options, self.request.keep_on_cpu, inputs and inputs.flat, bytes_per_weight=max(width, 1)
+                program,
+                options,
+                self.request.keep_on_cpu,
+                inputs and inputs.flat,
+                strict=self.request.strict,
+                bytes_per_weight=max(width, 1),
             )
             self.plans[method].taps = taps(program)
         if self.is_quantized:
-            paddings = {name: table.padding for table in self.buckets.values() for name in table.methods}
+            paddings = {
+                name: table.padding for table in self.buckets.values() for name in table.methods
+            }
             batches = {
-                name: Batches(self.calibration[name], program, name if len(programs) > 1 else "", paddings.get(name))
+                name: Batches(
+                    self.calibration[name],
+                    program,
+                    name if len(programs) > 1 else "",
+                    paddings.get(name),
+                )
                 for name, program in programs.items()
             }
-            self.session = Session(self.plans, batches, self.recipe.per_channel, self.request.thorough)
+            self.session = Session(
+                self.plans, batches, self.recipe.per_channel, self.request.thorough
+            )
 
     def _quantize(self) -> None:
-        if self.request.strict:
-            for plan in self.plans.values():
-                plan.require_npu()
         if not self.session:
             return
         self.session.calibrate()
         if self.request.is_auto:
             target = self.request.threshold
-            self.recipe = auto.search(self.session, self.request.recipe(), -torch.inf if target is None else target)
+            self.recipe = auto.search(
+                self.session, self.request.recipe(), -torch.inf if target is None else target
+            )
         self.session.apply(self.recipe, self.request.integer_io)
 
     def compile(self, options: Options) -> None:
@@ -209,7 +253,9 @@ class Job:
         settle(self.plans, self._quantize)
         if not self.session or not self.session.partitions:
             return
-        self.predicted_sqnr = self.session.predict({part: part.finished for part in self.session.partitions})
+        self.predicted_sqnr = self.session.predict(
+            {part: part.finished for part in self.session.partitions}
+        )
         threshold = self.request.threshold
         if threshold is not None and not self.predicted_sqnr >= threshold:
             raise AccuracyError(

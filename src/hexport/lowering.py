@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from pathlib import Path
 from typing import Any, overload
 
@@ -14,10 +14,9 @@ from hexport.backend import files
 from hexport.backend.accuracy import worst_sqnr
 from hexport.backend.encoding import AnyEncoding
 from hexport.backend.errors import AccuracyError, InvalidInputError
-from hexport.backend.qnn import worker
 from hexport.backend.socs import DEFAULT_SOC, Soc
 from hexport.backend.specs import Options
-from hexport.capture import Captured, Exportable, Inputs, quiet
+from hexport.capture import Exportable, Inputs, quiet
 from hexport.job import Default, Job, Request
 from hexport.quantizer.recipe import Recipe
 from hexport.report import Report, report_of
@@ -37,21 +36,31 @@ class Lowered:
         """The precision of each part. Save it to repeat or edit what `auto` chose."""
         self.report: Report = report_of(job, len(buffer))
         self._captured = job.captured
-        self._unpredictable = {method: plan.program.random_outputs() for method, plan in job.plans.items()}
+        self._unpredictable = {
+            method: plan.program.random_outputs() for method, plan in job.plans.items()
+        }
         unset = isinstance(job.request.min_sqnr, Default)
-        self._threshold = _FP16_MIN_SQNR if unset and not job.is_quantized else job.request.threshold
+        self._threshold = (
+            _FP16_MIN_SQNR if unset and not job.is_quantized else job.request.threshold
+        )
 
     def save(self, path: files.PathLike) -> None:
         files.write(path, self.buffer)
 
-    def encodings(self, method: str = "forward") -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
+    def encodings(
+        self, method: str = "forward"
+    ) -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
         """The scale and zero point of each integer input and output; None for the others."""
         return edge_encodings(method, pte.read(self.buffer)[method])
 
-    def examples(self, inputs: Any = None, method: str | None = None) -> Iterator[tuple[str, list[Any], list[Any]]]:
+    def examples(
+        self, inputs: Any = None, method: str | None = None
+    ) -> Iterator[tuple[str, list[Any], list[Any]]]:
         """For each method in turn: flat inputs as the file takes them, and PyTorch's outputs."""
         if method is not None and method not in self._captured:
-            raise InvalidInputError(f"There is no method {method!r}. The file has {list(self._captured)}.")
+            raise InvalidInputError(
+                f"There is no method {method!r}. The file has {list(self._captured)}."
+            )
         chosen = [method] if method else list(self._captured)[: None if inputs is None else 1]
         state: dict[int, torch.Tensor] = {}
         for name in chosen:
@@ -88,7 +97,9 @@ def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
     options = {name: value for name, value in settings.items() if name not in names}
     for name in options.keys() - set(Options.names()):
         near = difflib.get_close_matches(name, [*names, *Options.names()], n=1)
-        raise InvalidInputError(f"Unknown option {name}.{f' Did you mean {near[0]}?' if near else ''}")
+        raise InvalidInputError(
+            f"Unknown option {name}.{f' Did you mean {near[0]}?' if near else ''}"
+        )
     return {name: settings[name] for name in names if name in settings}, options
 
 
@@ -96,11 +107,25 @@ Model = Exportable | Mapping[str, Exportable]
 
 
 @overload
-def lower(model: Model, example_inputs: Any = ..., soc: str | Soc = ..., precision: str | Recipe | Path = ..., calibration: Any = ..., **settings: Any) -> Lowered: ...
+def lower(
+    model: Model,
+    example_inputs: Any = ...,
+    soc: str | Soc = ...,
+    precision: str | Recipe | Path = ...,
+    calibration: Any = ...,
+    **settings: Any,
+) -> Lowered: ...
 
 
 @overload
-def lower(model: Model, example_inputs: Any, soc: list[str | Soc] | tuple[str | Soc, ...], precision: str | Recipe | Path = ..., calibration: Any = ..., **settings: Any) -> dict[str, Lowered]: ...
+def lower(
+    model: Model,
+    example_inputs: Any,
+    soc: list[str | Soc] | tuple[str | Soc, ...],
+    precision: str | Recipe | Path = ...,
+    calibration: Any = ...,
+    **settings: Any,
+) -> dict[str, Lowered]: ...
 
 
 def lower(
@@ -117,7 +142,9 @@ def lower(
     docs/api.md describes the other `settings`.
     """
     asked, options = split_settings(settings)
-    targets = [Options.create(each, **options) for each in ([soc] if isinstance(soc, str | Soc) else soc)]
+    targets = [
+        Options.create(each, **options) for each in ([soc] if isinstance(soc, str | Soc) else soc)
+    ]
     if not targets:
         raise InvalidInputError("Name at least one SoC.")
     job, results = Job(model, example_inputs, Request(precision, calibration, **asked)), {}
@@ -125,7 +152,11 @@ def lower(
         job.prepare(targets)
         for target in targets:
             job.compile(target)
-            copies = {name + CPU_SUFFIX: each.exported for name, each in job.captured.items() if job.request.cpu_copy}
+            copies = {
+                name + CPU_SUFFIX: each.exported
+                for name, each in job.captured.items()
+                if job.request.cpu_copy
+            }
             tables = {buckets.METHOD: buckets.to_json(job.buckets)} if job.buckets else {}
             buffer = assemble(job.plans, job.request.fallback == "xnnpack", copies, tables)
             results[target.soc.name] = Lowered(job, buffer)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from hexport.backend import compilation, files
+from hexport.backend import compilation
 from hexport.backend.ir import HALF, Graph, Node
 from hexport.backend.kinds import CHANNEL_AXES
 from hexport.backend.program import module_of, source_of
@@ -69,7 +69,9 @@ def _precision(node: Node) -> str:
 
 def _precisions(graph: Graph) -> dict[str, str]:
     """By FX node: that of its layer if it has one, or else of its last step."""
-    steps = sorted(graph.nodes, key=lambda node: (node.op in CHANNEL_AXES, node.op not in _CONVERSIONS))
+    steps = sorted(
+        graph.nodes, key=lambda node: (node.op in CHANNEL_AXES, node.op not in _CONVERSIONS)
+    )
     return {node.origin: _precision(node) for node in steps}
 
 
@@ -93,7 +95,9 @@ class Report:
 
     def _total(self, name: str, method: str | None = None) -> int | None:
         estimates = [part.estimate for part in self.partitions if method in (None, part.method)]
-        return sum(getattr(each, name) for each in estimates) if estimates and all(estimates) else None
+        return (
+            sum(getattr(each, name) for each in estimates) if estimates and all(estimates) else None
+        )
 
     @property
     def cycles(self) -> int | None:
@@ -110,10 +114,20 @@ class Report:
         return self._total("uncosted_ops")
 
     def to_dict(self) -> dict[str, Any]:
-        plain = ("precision", "qnn_version", "size_bytes", "cycles", "estimated_on", "traffic_bytes")
+        plain = (
+            "precision",
+            "qnn_version",
+            "size_bytes",
+            "cycles",
+            "estimated_on",
+            "traffic_bytes",
+        )
         return {
             "soc": asdict(self.soc),
-            **{name: getattr(self, name) for name in (*plain, "uncosted_ops", "predicted_sqnr", "measured_sqnr")},
+            **{
+                name: getattr(self, name)
+                for name in (*plain, "uncosted_ops", "predicted_sqnr", "measured_sqnr")
+            },
             "partitions": [
                 {name: value for name, value in vars(part).items() if not name.startswith("_")}
                 | {"estimate": part.estimate and asdict(part.estimate)}
@@ -132,11 +146,26 @@ class Report:
             + (f", needs QNN {self.qnn_version} or newer in the app" if self.qnn_version else ""),
         }
         if self.cycles is not None:
-            nearest = "" if self.estimated_on == self.soc.name else f", the nearest to {self.soc.name} that it models"
-            uncosted = f"; {counted(self.uncosted_ops, 'operator')} not costed" if self.uncosted_ops else ""
-            lines["Cycles"] = f"{self.cycles:,} (the compiler's estimate for {self.estimated_on}{nearest}{uncosted})"
-            lines["Traffic"] = f"{megabytes(self.traffic_bytes or 0)} to and from memory (estimated)"
-        figures = {"predicted from calibration": self.predicted_sqnr, "measured": self.measured_sqnr}
+            nearest = (
+                ""
+                if self.estimated_on == self.soc.name
+                else f", the nearest to {self.soc.name} that it models"
+            )
+            uncosted = (
+                f"; {counted(self.uncosted_ops, 'operator')} not costed"
+                if self.uncosted_ops
+                else ""
+            )
+            lines["Cycles"] = (
+                f"{self.cycles:,} (the compiler's estimate for {self.estimated_on}{nearest}{uncosted})"
+            )
+            lines["Traffic"] = (
+                f"{megabytes(self.traffic_bytes or 0)} to and from memory (estimated)"
+            )
+        figures = {
+            "predicted from calibration": self.predicted_sqnr,
+            "measured": self.measured_sqnr,
+        }
         known = [f"{value:.1f} dB {how}" for how, value in figures.items() if value is not None]
         return lines | {"Accuracy": ", ".join(known) or "not checked; verify() does that"}
 
@@ -145,7 +174,9 @@ class Report:
         for number, part in enumerate(self.partitions):
             mix = ", ".join(f"{count} {name}" for name, count in part.precisions.items())
             cycles = f"  {part.estimate.cycles:,} cycles" if part.estimate else ""
-            lines.append(f"NPU  {part.method} #{number}  {mix}  {megabytes(part.context_bytes)}{cycles}")
+            lines.append(
+                f"NPU  {part.method} #{number}  {mix}  {megabytes(part.context_bytes)}{cycles}"
+            )
         return "\n".join([*lines, *map(str, self.fallbacks)])
 
 
@@ -195,9 +226,30 @@ def report_of(job: "Job", size: int) -> Report:
         for part in plan.partitions:
             assert part.compiled
             mix = Counter(each.precision for each in operators if each.partition == len(partitions))
-            kinds, version = Counter(node.op for node in part.finished.nodes), part.compiled.info.qnn_version
+            kinds, version = (
+                Counter(node.op for node in part.finished.nodes),
+                part.compiled.info.qnn_version,
+            )
             known = part.finished, plan.options, part.compiled.estimates.get(method)
-            partitions.append(PartitionReport(method, mix.total(), dict(mix.most_common()), dict(kinds), len(part.compiled.binary), *known))
+            partitions.append(
+                PartitionReport(
+                    method,
+                    mix.total(),
+                    dict(mix.most_common()),
+                    dict(kinds),
+                    len(part.compiled.binary),
+                    *known,
+                )
+            )
     precision = job.recipe.precision + (" with overrides" if job.recipe.overrides else "")
     fallbacks = [fallback for plan in job.plans.values() for fallback in plan.fallbacks]
-    return Report(plan.options.target, precision, version, size, partitions, fallbacks, operators, job.predicted_sqnr)
+    return Report(
+        plan.options.target,
+        precision,
+        version,
+        size,
+        partitions,
+        fallbacks,
+        operators,
+        job.predicted_sqnr,
+    )

@@ -1,0 +1,261 @@
+"""The quantizer for PT2E's `prepare_pt2e` and `prepare_qat_pt2e`."""
+
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import (
+    FakeQuantize,
+    MovingAverageMinMaxObserver,
+)
+from torchao.quantization.pt2e.quantizer import (
+    QuantizationAnnotation,
+    QuantizationSpec,
+    Quantizer,
+)
+
+from hexport.backend import decompose
+from hexport.backend.program import argument, is_static, results_of
+from hexport.backend.registry import Role, aten, lowering_of
+from hexport.backend.selection import Selector, require_matches
+from hexport.backend.socs import Soc, find_soc
+from hexport.quantizer.observers import ActivationObserver, BlockObserver, WeightObserver
+from hexport.quantizer.recipe import Recipe
+from hexport.quantizer.schemes import Scheme, require_support
+
+_LAYERS = {aten.linear, aten.conv1d, aten.conv2d, aten.conv3d}
+_TRANSPOSED = {aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose3d}
+_MATRIX_PRODUCTS = {aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
+_SOFTMAXES = {aten.softmax, aten._softmax, aten._safe_softmax}
+_CLAMPS = {aten.relu, aten.relu6, aten.hardtanh}
+_APPLY_MASKS = {aten.add, aten.masked_fill, aten.where}
+_BUILD_MASKS = _APPLY_MASKS | {aten.sub, aten.rsub, aten.mul, aten.cat}
+
+
+def _kind(node: Node) -> Any:
+    return getattr(node.target, "overloadpacket", node.target)
+
+
+def _role(node: Node) -> Role | None:
+    lowering = lowering_of(node)
+    return lowering.role if lowering else None
+
+
+def _is_real(node: Node) -> bool:
+    value = node.meta.get("val")
+    return isinstance(value, torch.Tensor) and value.dtype == torch.float32 and value.numel() > 0
+
+
+class _Annotator:
+    def __init__(self, model: GraphModule, recipe: Recipe, qat: bool) -> None:
+        self.recipe, self.qat = recipe, qat
+        self.constants: set[Node] = set()
+        for node in model.graph.nodes:
+            if node.op == "get_attr" or (
+                node.op == "call_function" and self.constants.issuperset(node.all_input_nodes)
+            ):
+                self.constants.add(node)
+        written = (n.args[0] for n in model.graph.nodes if decompose.mutates(n))
+        state = {node for node in written if isinstance(node, Node)}
+        for node in model.graph.nodes:
+            if node in state or not state.isdisjoint(node.all_input_nodes):
+                state.add(node)
+        self.constants -= state
+        self.masks: set[Node] = set()
+        self.softmax_dims: dict[Node, int] = {}
+        for node in model.graph.nodes:
+            if _kind(node) in _SOFTMAXES:
+                self._find_masks(node)
+        self.specs: dict[Node, Any] = {}
+        """How each node's result is quantized."""
+
+    def _find_masks(self, softmax: Node) -> None:
+        """What is added to attention scores is left without a range, and so is how it is built."""
+        scores: Any = softmax.args[0]
+        while (
+            _role(scores) == Role.MOVE
+            and len(scores.users) == 1
+            and results_of(scores)[0].shape == results_of(scores.args[0])[0].shape
+        ):
+            scores = scores.args[0]
+        if len(scores.users) > 1:
+            return
+        self.softmax_dims[scores] = softmax.args[1]  # type: ignore[assignment]
+        pending = scores.all_input_nodes if _kind(scores) in _APPLY_MASKS else []
+        for node in pending:
+            if self._holds_scores(node):
+                if _kind(node) in _APPLY_MASKS:  # Masked once already.
+                    self.masks.add(node)
+                    pending += node.all_input_nodes
+            elif node not in self.masks and any(map(self._holds_scores, scores.all_input_nodes)):
+                self.masks.add(node)
+                if _kind(node) in _BUILD_MASKS or _role(node) == Role.MOVE:
+                    pending += node.all_input_nodes
+
+    def _holds_scores(self, node: Node) -> bool:
+        if _kind(node) in _BUILD_MASKS | {aten.div, aten.tanh} or _role(node) == Role.MOVE:
+            return any(
+                self._holds_scores(source) for source in node.all_input_nodes if _is_real(source)
+            )
+        return _kind(node) in _MATRIX_PRODUCTS
+
+    def _activation(self, node: Node, bits: int) -> QuantizationSpec:
+        observer: Any = ActivationObserver.with_args(softmax_dim=self.softmax_dims.get(node))
+        if self.qat:
+            inner = observer if node in self.softmax_dims else MovingAverageMinMaxObserver
+            observer = FakeQuantize.with_args(observer=inner, eps=1e-9)
+        symmetric = bits > 8 and self._is_multiplier(node)
+        qscheme = torch.per_tensor_symmetric if symmetric else torch.per_tensor_affine
+        # PyTorch has no arithmetic on uint16, so 16-bit values are carried in int32.
+        return QuantizationSpec(
+            torch.uint8 if bits == 8 else torch.int32, observer, 0, 2**bits - 1, qscheme
+        )
+
+    def _is_multiplier(self, node: Node) -> bool:
+        return any(
+            (_kind(user) in _MATRIX_PRODUCTS and user.args[-1] is node)
+            or (_role(user) == Role.MOVE and self._is_multiplier(user))
+            for user in node.users
+        )
+
+    def _weight(self, layer: Node, scheme: Scheme) -> dict[Node, QuantizationSpec]:
+        kind = _kind(layer)
+        if kind in _MATRIX_PRODUCTS:
+            weight, axis = layer.args[2 if kind in (aten.addmm, aten.baddbmm) else 1], 1
+        elif kind in _LAYERS | _TRANSPOSED:
+            weight, axis = layer.args[1], int(kind in _TRANSPOSED)
+        else:
+            return {}
+        assert isinstance(weight, Node)
+        if weight not in self.constants or not _is_real(weight) or not scheme.weight_bits:
+            return {}
+        shape, size = results_of(weight)[0].shape, scheme.block_size
+        if len(shape) < 2 or (kind in _MATRIX_PRODUCTS and len(shape) > 2):
+            return {}
+        in_blocks = size and not self.qat and self.recipe.per_channel and axis == 0
+        in_blocks = in_blocks and shape[1] == shape[1:].numel() and shape[1] % size == 0  # type: ignore[operator]
+        bits = 8 if size and not in_blocks else scheme.weight_bits
+        observer: Any = (BlockObserver if in_blocks else WeightObserver).with_args(scheme=scheme)
+        if self.qat:
+            observer = FakeQuantize.with_args(observer=observer)
+        per_channel = self.recipe.per_channel and (
+            kind not in _TRANSPOSED or argument(layer, "groups") == 1
+        )
+        qscheme = torch.per_channel_symmetric if per_channel else torch.per_tensor_symmetric
+        dtype, limits = (
+            torch.int16 if bits > 8 else torch.int8,
+            (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1),
+        )
+        return {
+            weight: QuantizationSpec(
+                dtype, observer, *limits, qscheme, axis if per_channel else None
+            )
+        }
+
+    def _fuses_with_user(self, node: Node) -> bool:
+        """A batch norm or a clamp becomes part of the layer before it, so nothing lies between."""
+        user = next(iter(node.users), None)
+        if (
+            user is None
+            or len(node.users) > 1
+            or self.recipe.scheme_of(user) != self.recipe.scheme_of(node)
+        ):
+            return False
+        return _kind(user) in _CLAMPS or (
+            _kind(user) == aten.batch_norm and _kind(node) in _LAYERS | _TRANSPOSED
+        )
+
+    def _wants_integers(self, node: Node) -> bool:
+        return (
+            _role(node) == Role.COMPUTE
+            and node not in self.constants | self.masks
+            and is_static(node)
+        )
+
+    def annotate(self, node: Node) -> None:
+        if not self._wants_integers(node):
+            return
+        scheme = self.recipe.scheme_of(node)
+        inputs: dict[Node, Any] = self._weight(node, scheme)
+        if bits := scheme.activation_bits:
+            for source in node.all_input_nodes:
+                if _is_real(source) and source not in self.constants and source not in self.masks:
+                    self._give_range(source, bits)
+            results = (
+                [node]
+                if _is_real(node)
+                else [u for u in node.users if u.target is operator.getitem]
+            )
+            for result in filter(_is_real, results):
+                self.specs[result] = (
+                    None if self._fuses_with_user(node) else self._activation(result, bits)
+                )
+        if inputs:
+            node.meta["quantization_annotation"] = QuantizationAnnotation(inputs, _annotated=True)
+
+    def _give_range(self, node: Node, bits: int) -> None:
+        """What only moves data takes its range from where the data came from."""
+        while (
+            _role(node) == Role.MOVE
+            and isinstance(node.args[0], Node)
+            and _is_real(node.args[0])
+            and node.args[0] not in self.constants
+        ):
+            node = node.args[0]
+        if node.target is operator.getitem and _role(node.args[0]) == Role.MOVE:  # type: ignore[arg-type]
+            self._give_range(node.args[0].args[0], bits)  # type: ignore[union-attr, arg-type]
+        elif node not in self.specs:
+            self.specs[node] = self._activation(node, bits)
+
+    def finish(self) -> None:
+        for node, spec in self.specs.items():
+            annotation = node.meta.setdefault(
+                "quantization_annotation", QuantizationAnnotation(_annotated=True)
+            )
+            annotation.output_qspec = spec
+
+
+class HtpQuantizer(Quantizer):
+    """Annotates a model for HTP.
+
+    Only what has a range of its own is annotated. The back end derives the rest from it: the
+    parameters of moved data, of constants and of biases.
+    """
+
+    def __init__(
+        self,
+        precision: str | Recipe = "8a8w",
+        overrides: Mapping[Selector, str] | None = None,
+        per_channel: bool = True,
+        qat: bool = False,
+        soc: str | Soc | None = None,
+    ) -> None:
+        """Set `qat` for `prepare_qat_pt2e`. With `soc`, a scheme that it lacks is refused now."""
+        super().__init__()
+        base = precision if isinstance(precision, Recipe) else Recipe(precision)
+        self.recipe, self.qat = base.changed(overrides or {}, per_channel), qat
+        for scheme in self.recipe.schemes if soc else ():
+            require_support(scheme, find_soc(soc))  # type: ignore[arg-type]
+
+    def transform_for_annotation(self, model: GraphModule) -> GraphModule:
+        """Spell out what has tensors inside it that need ranges, such as attention."""
+        require_matches(self.recipe.overrides, model.graph.nodes, "The recipe")
+        decompose.remove_mutation(model.graph)
+        decompose.inline(
+            model.graph,
+            lambda node: _role(node) is None or _kind(node) == aten.scaled_dot_product_attention,
+        )
+        model.recompile()
+        return model
+
+    def annotate(self, model: GraphModule) -> GraphModule:
+        annotator = _Annotator(model, self.recipe, self.qat)
+        for node in model.graph.nodes:
+            annotator.annotate(node)
+        annotator.finish()
+        return model
+
+    def validate(self, model: GraphModule) -> None:
+        """Whatever HTP cannot run as annotated falls back to fp16, so there is nothing to refuse."""

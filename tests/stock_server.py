@@ -1,0 +1,43 @@
+"""Runs .pte files on ExecuTorch's stock C++ runtime, in a process that never imports hexport."""
+
+import gc
+import os
+import pickle
+import sys
+
+from executorch.runtime import Runtime
+
+programs = {}
+
+
+def load(name, data):
+    program = Runtime.get().load_program(data)
+    for method in program.method_names:
+        program.load_method(method)
+    programs[name] = program
+
+
+def run(name, method, inputs):
+    return programs[name].load_method(method).execute(inputs)
+
+
+def free(name):
+    del programs[name]
+    gc.collect(0)
+
+
+def serve():
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    while sys.stdin.buffer.peek(1):
+        command, *arguments = pickle.load(sys.stdin.buffer)
+        try:
+            answer = globals()[command](*arguments)
+        except Exception as error:
+            answer = RuntimeError(str(error))
+        pickle.dump(answer, answers)
+        answers.flush()
+
+
+if __name__ == "__main__":
+    serve()

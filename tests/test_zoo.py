@@ -1,0 +1,36 @@
+"""The whole zoo, in each precision, on the stock runtime."""
+
+import pytest
+from support import LEAST_DB, check
+
+from hexport.test_models import ZOO
+
+STATEFUL = {"IndexPut": ("copy_",)}  # ExecuTorch keeps the state, and writes it back.
+
+
+def check_specimen(name, precision, route):
+    specimen = ZOO[name]
+    on_cpu = STATEFUL.get(name, ())
+    check(specimen.build(), specimen.inputs(), precision, route, on_cpu=on_cpu, calibration=specimen.calibration())
+
+
+@pytest.mark.parametrize("precision", LEAST_DB)
+@pytest.mark.parametrize("name", ZOO)
+def test_through_lower(name, precision):
+    check_specimen(name, precision, "lower")
+
+
+ROUTE_CASES = [
+    (name, precision, route)
+    for name in ZOO
+    for precision in LEAST_DB
+    for route in ("transform_and_lower", "to_edge")
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "precision", "route"),
+    [pytest.param(*case, marks=[pytest.mark.slow] * bool(n % 7)) for n, case in enumerate(ROUTE_CASES)],
+)
+def test_through_executorch(name, precision, route):
+    check_specimen(name, precision, route)
