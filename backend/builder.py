@@ -68,6 +68,8 @@ class Builder:
         """PyTorch's result for the node being lowered, with shapes and types but no data."""
         self.used: Collection[int] = ()
         """Which of the node's results are read, if it has several. The others may be None."""
+        self.finite: set[Tensor] = set()
+        """The inputs whose examples hold no infinity."""
         self.producers: dict[Tensor, Node] = {}
         self._known: dict[Hashable, list[Tensor]] = {}
 
@@ -179,6 +181,12 @@ class Builder:
         if b.scalar is not None and (b.scalar == _NEUTRAL.get(name) or name in ("And", "Or")):
             kept = a if b.scalar == _NEUTRAL[name] else b
             return kept.expand(*np.broadcast_shapes(a.shape, b.shape))
+        if op in COMPARISONS and a.dtype == FLOAT and not b.scalar:
+            # HTP's test for equality takes -0 to differ from 0. Its strict comparisons are right.
+            if name in ("LessEqual", "GreaterEqual"):
+                return ~(a > b if name == "LessEqual" else a < b)
+            if name in ("Equal", "NotEqual"):
+                a, b = (a - b).apply("ElementWiseAbs"), self.constant(0.0)
         return self.map(op, a, b, dtype=BOOL if op in COMPARISONS else a.dtype)
 
     def where(self, condition: Value, chosen: Operand, otherwise: Operand) -> Value:
@@ -197,6 +205,8 @@ class Builder:
         values = [value.expand(*shape).permute(*order) for value in values]
         stored = _common_shape(values, leader.tensor.shape)
         tensors = [value.reshape(*stored).compact().stored() for value in values]
+        if values[0].dtype == INT and all(tensor.shape != stored for tensor in tensors):
+            tensors[0] = values[0].reshape(*stored).stored()  # HTP misreads two repeated integers.
         result = self.value(self.emit(op, tensors, stored, dtype))
         return result.reshape(*values[0].shape).permute(*inverse(order)).expand(*full)
 

@@ -1,23 +1,29 @@
 """Takes the IR the rest of the way to a context binary, and finds the culprit when that fails."""
 
+import bisect
+import contextlib
 import functools
 import hashlib
+import math
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import torch
 
-from hexport.backend import precision
+from hexport.backend import audit, precision
 from hexport.backend.encoding import ChannelEncoding
 from hexport.backend.errors import QnnError, RefusedError
 from hexport.backend.ir import FLOAT, Graph, Node, Tensor
 from hexport.backend.qnn import compiler, worker
 from hexport.backend.qnn.compiler import Compiled, Estimate
 from hexport.backend.qnn.library import library_folder
-from hexport.backend.rewrites import Tuning, legalize, tunings
+from hexport.backend.rewrites import Tuning, alternatives, legalize
 from hexport.backend.socs import ESTIMATED_SOCS, Soc, find_soc
 from hexport.backend.specs import Options
+
+Examples = Sequence[torch.Tensor] | None
 
 _LARGEST_SENT_TO_VALIDATE = 64
 
@@ -125,12 +131,11 @@ def estimate(finished: Graph, options: Options) -> Estimate | None:
         return None
 
 
-def _candidates(graph: Graph, options: Options) -> list[Tuning | None]:
-    """The forms to try, best first. The plain graph is the last resort."""
+def _best_tuning(graph: Graph, options: Options) -> Tuning | None:
     if not options.rewrites:
-        return [None]
+        return None
     if not options.tune:
-        return [Tuning(), None]
+        return Tuning()
 
     def cost(tuning: Tuning | None) -> tuple[float, float]:
         try:
@@ -139,7 +144,7 @@ def _candidates(graph: Graph, options: Options) -> list[Tuning | None]:
             found = None
         return (found.uncosted_ops, found.cycles) if found else (np.inf, np.inf)
 
-    return [min([*tunings(graph), None], key=cost), None]
+    return min([*alternatives(graph), None], key=cost)
 
 
 def _prefix(graph: Graph, count: int) -> Graph:
@@ -152,52 +157,88 @@ def _prefix(graph: Graph, count: int) -> Graph:
     return part
 
 
-def _culprits(graph: Graph, options: Options, error: QnnError) -> dict[str, str]:
-    """Bisect for the first node that the compiler cannot get past, and blame all like it."""
+def _blame(graph: Graph, guilty: Node, reason: str) -> RefusedError:
+    alike = (node for node in graph.nodes if _signature(node) == _signature(guilty))
+    return RefusedError({origin: reason for node in alike for origin in graph.origins(node)})
+
+
+def _compile_or_blame(graph: Graph, options: Options) -> None:
+    """Bisect for the first node that the compiler cannot get past."""
+
+    def failure(count: int) -> QnnError | None:
+        try:
+            compile_graphs({"forward": _prefix(graph, count)}, options)
+        except QnnError as error:
+            return error
+        return None
+
     source, copy = Tensor((1,), FLOAT, name="input_0"), Tensor((1,), FLOAT, name="output_0")
     if has_fp16(options.target):  # If nothing compiles, the library is at fault and not a node.
-        trivial = Graph([source], [copy], [Node("Reshape", [source], [copy])])
-        compile_graphs({"forward": trivial}, options)
-    good, bad = 0, len(graph.nodes)
-    while bad - good > 1:
-        middle = (good + bad) // 2
+        compile_graphs({"forward": Graph([source], [copy], [Node("Reshape", [source], [copy])])}, options)
+    failure = functools.cache(failure)
+    counts = range(1, len(graph.nodes) + 1)
+    index = bisect.bisect_left(counts, True, key=lambda count: failure(count) is not None)
+    if index < len(counts):
+        guilty = graph.nodes[index]
+        raise _blame(graph, guilty, f"Qualcomm's compiler failed on its {guilty.op}: {failure(index + 1)}")
+
+
+def _audit(graph: Graph, options: Options, inputs: Examples, compiled: tuple[str, Compiled] | None) -> None:
+    def agreement_after(count: int) -> float:
+        part = graph if count == len(graph.nodes) else _prefix(graph, count)
         try:
-            compile_graphs({"forward": _prefix(graph, middle)}, options)
-            good = middle
-        except QnnError as failure:
-            bad, error = middle, failure
-    guilty = graph.nodes[good]
-    alike = (node for node in graph.nodes if _signature(node) == _signature(guilty))
-    reason = f"Qualcomm's compiler failed on its {guilty.op}: {error}"
-    return {origin: reason for node in alike for origin in graph.origins(node)}
+            name, built = compiled if compiled and part is graph else ("part", compile_graphs({"part": part}, options))
+        except QnnError:
+            return math.inf
+        return audit.agreement(part, built.binary, name, inputs)
+
+    if (index := audit.culprit(graph, agreement_after)) is not None:
+        guilty = graph.nodes[index]
+        raise _blame(graph, guilty, f"on Qualcomm's emulator, its {guilty.op} gives wrong values")
+
+
+def _attempt(
+    graphs: dict[str, Graph], tunings: Sequence[Tuning | None], options: Options, examples: Mapping[str, Examples], cache: Cache | None
+) -> tuple[dict[str, Graph], Compiled]:
+    finished = {}
+    for (name, graph), tuning in zip(graphs.items(), tunings, strict=True):
+        with RefusedError.within(name):
+            finished[name] = finish(graph, options, tuning)
+            for part in [] if audit.is_affordable(finished[name]) else audit.unusual_parts(finished[name]):
+                _audit(part, options, None, None)
+    try:
+        compiled = compile_graphs(finished, options, cache)
+    except QnnError:
+        for name, graph in finished.items() if not any(tunings) else ():
+            with RefusedError.within(name):
+                _compile_or_blame(graph, options)
+        raise
+    for name, graph in finished.items():
+        if audit.is_affordable(graph):
+            with RefusedError.within(name):
+                _audit(graph, options, examples.get(name), (name, compiled))
+    return finished, compiled
 
 
 def build(
-    graphs: dict[str, Graph], options: Options, cache: Cache | None = None
+    graphs: dict[str, Graph], options: Options, examples: Mapping[str, Examples], cache: Cache | None = None
 ) -> tuple[dict[str, Graph], Compiled]:
     """Compile graphs into one context. Returns their finished forms too.
 
-    Raises RefusedError if some must go to the CPU.
+    If that fails, it tries without tuning, and then with the guilty nodes in fp16. After that,
+    RefusedError names the nodes that must go to the CPU.
     """
-    plans = {name: _candidates(graph, options) for name, graph in graphs.items()}
-    *tuned, _ = zip(*plans.values(), strict=True)
-    for choice in tuned:
-        try:
-            forms = zip(graphs.items(), choice, strict=True)
-            finished = {name: finish(graph, options, tuning) for (name, graph), tuning in forms}
-            return finished, compile_graphs(finished, options, cache)
-        except (QnnError, RefusedError):
-            continue
-    finished = {}
-    for name, graph in graphs.items():
-        with RefusedError.within(name):
-            finished[name] = finish(graph, options, None)
+    tunings = [_best_tuning(graph, options) for graph in graphs.values()]
+    if any(tunings):
+        with contextlib.suppress(QnnError, RefusedError):
+            return _attempt(graphs, tunings, options, examples, cache)
     try:
-        return finished, compile_graphs(finished, options, cache)
-    except QnnError as error:
-        if len(graphs) > 1:
-            for name, graph in graphs.items():
-                build({name: graph}, replace(options, rewrites=False))
+        return _attempt(graphs, [None] * len(graphs), options, examples, cache)
+    except RefusedError as error:
+        graph = graphs[error.graph].copy()
+        guilty = [n for n in graph.nodes if n.origin in error.reasons and not n.delicate]
+        if not any(node.output.encoding for node in guilty) or not has_fp16(options.target):
             raise
-        with RefusedError.within(name):
-            raise RefusedError(_culprits(finished[name], options, error)) from None
+        for node in guilty:
+            node.delicate = True
+        return build(graphs | {error.graph: graph}, options, examples, cache)

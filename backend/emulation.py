@@ -6,17 +6,20 @@ import torch
 
 from hexport.backend import compilation
 from hexport.backend.ir import Graph, Node, Tensor
-from hexport.backend.qnn.context import Context
+from hexport.backend.qnn import worker
+from hexport.backend.qnn.context import run_once
 from hexport.backend.socs import DEFAULT_SOC
 from hexport.backend.specs import Options
+
+_PATIENCE_SECONDS = 3600  # The emulator takes a minute for ten billion multiplications.
 
 
 def run_finished(
     graph: Graph, options: Options, inputs: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
-    context = Context(compilation.compile_graphs({"forward": graph}, options).binary)
+    binary = compilation.compile_graphs({"forward": graph}, options).binary
     arrays = {tensor.name: x.numpy() for tensor, x in zip(graph.inputs, inputs, strict=True)}
-    return [torch.from_numpy(result) for result in context.run("forward", arrays)]
+    return [torch.from_numpy(result) for result in worker.call(run_once, binary, "forward", arrays, timeout=_PATIENCE_SECONDS)]
 
 
 def emulate(node: Node, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

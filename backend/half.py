@@ -20,6 +20,7 @@ from hexport.backend.kinds import (
     MASK_CARRIERS,
     MOVES,
     MULTIPLY,
+    STEPS,
 )
 from hexport.backend.precision import to_half
 from hexport.backend.rewrites.rescaling import rescale
@@ -29,7 +30,6 @@ _SMALLEST_PRECISE = 2.0**-14
 _WIDEST_ANGLE = 64
 _GOOD_ENOUGH_DB = 30
 
-_STEPS = {"ElementWiseFloor", "ElementWiseCeil", "ElementWiseRound"}
 _PERIODIC = {"ElementWiseSin", "ElementWiseCos"}
 _CHEAP = ELEMENTWISE | MOVES | {"Concat", "CumulativeSum"}
 _FORGET_MASKS = (
@@ -65,11 +65,6 @@ def _chain(graph: Graph, last: Node) -> tuple[list[Node], bool]:
             else:
                 whole = False
     return chain, whole
-
-
-def _is_step(node: Node) -> bool:
-    to_integer = node.op == "Cast" and node.inputs[0].dtype == FLOAT and node.output.dtype == INT
-    return node.op in _STEPS or to_integer
 
 
 def mask_tensors(graph: Graph) -> dict[Tensor, list[Node]]:
@@ -109,7 +104,7 @@ def _inexact_integers(graph: Graph) -> dict[str, str]:
             small = any(
                 t.data is not None and abs(t.data).max() < _EXACT_INTEGERS for t in node.inputs
             )
-            if _is_step(node) or node.op in _PERIODIC or (node.op in COMPARISONS and not small):
+            if node.op in STEPS or node.op in _PERIODIC or (node.op in COMPARISONS and not small):
                 guilty += _chain(graph, node)[0]
         if node.op in _CHEAP and node.output.dtype != BOOL:
             unbounded.update(node.outputs)
@@ -136,7 +131,10 @@ class _Trial:
     """Tensors that hold numbers too small for fp16 where that may matter."""
 
     def __call__(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        results = reference.evaluate(node, inputs)
+        try:
+            results = reference.evaluate(node, inputs)
+        except (RuntimeError, IndexError) as error:
+            raise RefusedError({node.origin: f"it failed on the example: {error}"}) from None
         tensor, result = node.output, results[0]
         if tensor.dtype == FLOAT and not tensor.encoding:
             known = self.peaks.get(node.inputs[0]) if node.op in ("Reshape", "Transpose") else None
@@ -145,7 +143,8 @@ class _Trial:
                 self.lost.add(tensor)
         if node.op in _MAGNIFY_SMALL and (inputs[-1].abs() < _SMALLEST_PRECISE).any():
             self.lost.add(node.inputs[-1])
-        if _is_step(node):
+        # A whole division corrects its rounding with comparisons, which are steps too.
+        if node.op in STEPS or (node.op in COMPARISONS and any(s.origin == node.origin for s in self.steps)):
             self.steps[node] = result
         return results
 

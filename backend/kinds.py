@@ -23,6 +23,9 @@ ELEMENTWISE = (
     | _elementwise("Add Subtract Multiply Divide Maximum Minimum Power Select")
     | {"Prelu"}
 )
+STEPS = _elementwise("Floor Ceil Round")
+DISCONTINUOUS = STEPS | COMPARISONS | {"ElementWiseSign", "Argmax", "Argmin", "TopK", "GridSample"}
+"""The least rounding in an input can change the result altogether."""
 NORMS = frozenset({"LayerNorm", "RmsNorm", "GroupNorm"})
 VIEWS = frozenset({"Reshape", "Transpose"})
 MOVES = VIEWS | {
@@ -51,6 +54,5 @@ CHANNEL_AXES = {
     "DepthWiseConv2d": (3, 3),
     "TransposeConv2d": (2, 3),
     "Conv3d": (3, 4),
-    "TransposeConv3d": (3, 4),
 }
 """The layers that take weights and a bias, and the weights' input and output channel axes."""

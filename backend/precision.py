@@ -183,6 +183,8 @@ class _Assigner:
             stays_half = made.dtype == HALF or (node.delicate and not made.encoding)
             if isinstance(shared, Encoding) and shared.bits in (8, 16) and not stays_half:
                 yield [shared, *unquantized[1:]], shared
+        elif node.op == "Concat" and len(found := set(map(self.encoding, node.inputs))) == 1 and all(found):
+            yield [*found] * len(node.inputs), found.pop()
         elif not node.delicate:
             yield from self.integer_choices(node)
         if node.op in CHANNEL_AXES and isinstance(node.inputs[1].encoding, ChannelEncoding):
@@ -202,6 +204,9 @@ class _Assigner:
         bits = result.bits if result else max(encoding.bits for encoding in read.values())
         result = _fixed_encoding(node.op, bits) or result
         same_width = {tensor: _widened(encoding, bits) for tensor, encoding in read.items()}
+        if node.op.startswith("Scatter") and result:  # These copy integers, whatever they stand for.
+            yield [result if tensor.dtype == FLOAT else None for tensor in node.inputs], result
+            return
         variants = [same_width]
         if node.op in ("MatMul", *CHANNEL_AXES) and bits == 16 and node.inputs[1] in read:
             second = node.inputs[1]  # HTP multiplies by 8 bits, or from V73 by symmetric 16.
@@ -213,7 +218,7 @@ class _Assigner:
                 yield [(known | constants).get(tensor) for tensor in node.inputs], result
 
 
-_MOVE_BOOLS = {"Reshape", "Transpose", "Concat", "Tile"}
+_MOVE_BOOLS = {"Reshape", "Transpose", "Concat"}
 
 
 def _stored(tensor: Tensor, encoding: AnyEncoding | None) -> Tensor:

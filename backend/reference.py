@@ -15,10 +15,6 @@ from hexport.backend.ir import FLOAT, Graph, Node, Tensor
 Kernel = Callable[..., Any]
 Hook = Callable[[Node, list[torch.Tensor]], Sequence[torch.Tensor]]
 
-_CONVOLUTIONS: dict[int, tuple[Kernel, Kernel]] = {
-    2: (F.conv2d, F.conv_transpose2d),
-    3: (F.conv3d, F.conv_transpose3d),
-}
 
 
 def as_torch(data: Array) -> torch.Tensor:
@@ -39,6 +35,11 @@ def _flat(pad_amount: Any) -> list[int]:
     return [int(amount) for pair in reversed(pad_amount) for amount in pair]
 
 
+def _unambiguous(x: torch.Tensor) -> torch.Tensor:
+    """With one channel, strides fit two layouts, and PyTorch's convolution has read wild memory."""
+    return x.flatten().view(x.shape) if x.shape[1] == 1 else x
+
+
 def _convolve(
     x: torch.Tensor,
     weight: torch.Tensor,
@@ -49,20 +50,19 @@ def _convolve(
     dilation: Any = 1,
     group: int = 1,
 ) -> Any:
-    x, weight = x.movedim(-1, 1), weight.movedim((-1, -2), (0, 1))
+    x, weight = map(_unambiguous, (x.movedim(-1, 1), weight.movedim((-1, -2), (0, 1))))
     padding = [before for before, _ in pad_amount]
     if any(before != after for before, after in pad_amount):
         x, padding = F.pad(x, _flat(pad_amount)), [0] * len(stride)
     groups = x.shape[1] // weight.shape[1]
-    convolve = _CONVOLUTIONS[len(stride)][0]
+    convolve = F.conv2d if len(stride) == 2 else F.conv3d
     return convolve(x, weight, bias, stride, padding, dilation, groups).movedim(1, -1)
 
 
 def _convolve_transposed(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor, *, stride: Any, pad_amount: Any
 ) -> Any:
-    convolve = _CONVOLUTIONS[len(stride)][1]
-    full = convolve(x.movedim(-1, 1), weight.movedim((-2, -1), (0, 1)), None, stride)
+    full = F.conv_transpose2d(x.movedim(-1, 1), weight.movedim((-2, -1), (0, 1)), None, stride)
     return F.pad(full, [-amount for amount in _flat(pad_amount)]).movedim(1, -1) + bias
 
 
@@ -182,7 +182,6 @@ KERNELS: dict[str, Kernel] = {f"ElementWise{name}": f for name, f in _ELEMENTWIS
     "TopK": lambda x, k: x.topk(k),
     "Transpose": lambda x, perm: x.permute(perm),
     "TransposeConv2d": _convolve_transposed,
-    "TransposeConv3d": _convolve_transposed,
 }
 """QNN's operators, for the parameters that hexport emits. Results are reshaped and cast after."""
 

@@ -1,7 +1,8 @@
 """Walks FX nodes once, calling each one's lowering, to build a graph in the IR."""
 
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +15,7 @@ from hexport.backend import ops  # noqa: F401 - registers the lowerings
 from hexport.backend.builder import Builder
 from hexport.backend.encoding import Encoding
 from hexport.backend.errors import RefusedError, Unsupported
-from hexport.backend.ir import BOOL, FLOAT, INT, MAX_RANK, Graph, Tensor
+from hexport.backend.ir import BOOL, FLOAT, INT, Graph, Tensor
 from hexport.backend.ir import Node as IrNode
 from hexport.backend.layout import Layout, inverse
 from hexport.backend.ops.quantization import DEQUANTIZE, QUANTIZE, encoding_of
@@ -57,11 +58,6 @@ def crossing_type(tensor: torch.Tensor) -> torch.dtype:
     return torch.float32 if tensor.dtype in (torch.float64, torch.bfloat16) else tensor.dtype
 
 
-def crosses_flat(tensor: torch.Tensor) -> bool:
-    """Whether the tensor has too many axes to enter or leave a delegate in its own shape."""
-    return tensor.dim() > (4 if tensor.dtype == torch.int64 else MAX_RANK)
-
-
 def _kind(dtype: torch.dtype) -> np.dtype[Any]:
     return FLOAT if dtype.is_floating_point else BOOL if dtype == torch.bool else INT
 
@@ -84,12 +80,14 @@ class _Translator:
         )
         if dtype not in _COMPUTED | _ONLY_CARRIED:
             raise Unsupported(f"a delegate cannot take or give {node.name}, for its type")
-        if not fake.numel() or (self.edge and crosses_flat(fake)):
+        if not fake.numel():
             raise Unsupported(f"a delegate cannot take or give the shape {list(fake.shape)}")
         order = list(range(fake.dim()))
         if self.edge and not fake.is_contiguous():
             order.sort(key=lambda axis: -fake.stride(axis))
-        shape = (fake.numel(),) if crosses_flat(fake) else tuple(fake.shape) or (1,)
+        # Many kernels stop at four axes. The stock runtime lets a tensor's rank differ.
+        shape = tuple(fake.shape) or (1,)
+        shape = (math.prod(shape[:-3]), *shape[-3:]) if len(shape) > 4 else shape
         return Tensor(shape, numpy_dtype(dtype), name=name), order
 
     def take(self, node: Node, position: int) -> Tensor:
@@ -173,10 +171,11 @@ def translate(
     inputs: Sequence[Node],
     outputs: Sequence[Node],
     edge: bool = False,
+    finite: Collection[Node] = (),
 ) -> Graph:
     """With `edge`, inputs and outputs are exactly as ExecuTorch's edge program describes them.
 
-    Without, they are contiguous, of their `crossing_type`, and flat if `crosses_flat`.
+    Without, they are contiguous, and of their `crossing_type`.
     """
     translator, graph, reasons = _Translator(program, edge), Graph(), {}
     members = set(nodes)
@@ -194,6 +193,8 @@ def translate(
     for position, node in enumerate(inputs):
         users = [user for user in node.users if user in members]
         graph.inputs.append(attempt(translator.take, node, users, position))
+        if node in finite and node in translator.values:
+            translator.builder.finite.add(translator.values[node].tensor)
     for node in nodes:
         if not program.is_constant(node):
             attempt(translator.lower, node, [node])

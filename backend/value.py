@@ -154,11 +154,19 @@ class Value:
             return self
         if dtype == BOOL:  # HTP's own cast turns negatives and fractions into false.
             return self.ne(0)
-        return self.apply("Cast", dtype=dtype)
+        # Whether HTP's cast rounds or truncates depends on what comes after it.
+        return (self.truncated() if self.dtype == FLOAT else self).apply("Cast", dtype=dtype)
+
+    def truncated(self) -> Value:
+        down, up = self.apply("ElementWiseFloor"), self.apply("ElementWiseCeil")
+        return self.builder.where(self < 0, up, down)
 
     def apply(self, op: str, dtype: np.dtype[Any] | None = None, **params: Any) -> Value:
         """A QNN operator that works on each element alone."""
-        result = self.builder.emit(op, [self.tensor], self.tensor.shape, dtype, **params)
+        x = self.tensor
+        if len(x.shape) > 4:  # Many kernels stop at four axes.
+            x = self.builder.value(x).reshape(-1, *x.shape[-3:]).stored()
+        result = self.builder.emit(op, [x], x.shape, dtype, **params)
         return replace(self, tensor=result)
 
     def __add__(self, other: Operand) -> Value:

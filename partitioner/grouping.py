@@ -23,6 +23,8 @@ class Partition:
     outputs: list[Node]
     graph: Graph = field(default_factory=Graph)
     """In real numbers, simplified."""
+    examples: list[torch.Tensor] | None = None
+    """What it is given when the program runs on its example inputs."""
     finished: Graph = field(default_factory=Graph)
     compiled: Compiled | None = None
 

@@ -1,5 +1,6 @@
 """Decides where each node runs. A node is on the NPU if it lowers, is safe, and compiles."""
 
+import contextlib
 import itertools
 import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -43,6 +44,11 @@ class Fallback:
 
 def _run_exactly(partition: Partition, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
     return reference.run(partition.graph, inputs)
+
+
+def _try_out(partition: Partition, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    partition.examples = inputs
+    return half.try_out(partition.graph, inputs)
 
 
 class Plan:
@@ -124,11 +130,12 @@ class Plan:
 
     def _translate(self) -> None:
         reasons: dict[str, str] = {}
+        given = zip(self.program.user_inputs, self.examples or (), strict=False)
+        finite = {node for node, x in given if isinstance(x, torch.Tensor) and x.isfinite().all()}
         for part in self.partitions:
             try:
                 part.graph = translate(
-                    self.program, part.nodes, part.inputs, part.outputs, self.edge
-                )
+                    self.program, part.nodes, part.inputs, part.outputs, self.edge, finite)
                 simplify(part.graph)
                 half.check(part.graph)
             except RefusedError as error:
@@ -137,7 +144,8 @@ class Plan:
             idle = all(
                 n.op in ("Cast", "Reshape") and not n.output.encoding for n in part.graph.nodes
             )
-            if not part.outputs or (idle and self.fallbacks):
+            reads_input = any(t in part.graph.inputs for n in part.graph.nodes for t in n.inputs)
+            if not reads_input or (idle and self.fallbacks):
                 reason = (
                     "it only passes data between CPU operators, so the NPU would add a round trip"
                 )
@@ -147,7 +155,9 @@ class Plan:
 
     def _try_examples(self) -> None:
         if self.examples is not None and self.partitions:
-            self.run(self.examples, lambda part, inputs: half.try_out(part.graph, inputs))
+            # A custom operator may have no kernel in this process. The checks then end at it.
+            with contextlib.suppress(NotImplementedError):
+                self.run(self.examples, _try_out)
 
     @torch.no_grad()
     def run(
@@ -253,7 +263,7 @@ def settle(
                 parts = {method: part for method, part in zip(plans, row, strict=True) if part}
                 options = plans[next(iter(parts))].options
                 graphs = {method: part.graph for method, part in parts.items()}
-                finished, compiled = compilation.build(graphs, options, cache)
+                finished, compiled = compilation.build(graphs, options, {m: part.examples for m, part in parts.items()}, cache)
                 for method, part in parts.items():
                     part.finished, part.compiled = finished[method], compiled
             return

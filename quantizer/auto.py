@@ -1,2 +1,139 @@
-def search(*a):
-    pass
+"""`precision="auto"`: the cheapest mix of precisions that is accurate enough.
+
+Between two schemes, the choice that minimizes `cycles + price * noise` is a minimum cut, since
+each cost depends on whether any, or all, of the layers around a tensor are narrow. The price is
+searched for by simulation, and the compiler's estimate picks among the mixes that pass.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import networkx
+
+from hexport.backend import compilation
+from hexport.backend.errors import RefusedError
+from hexport.backend.ir import Node, Tensor
+from hexport.backend.kinds import CHANNEL_AXES, MOVES, NORMS
+from hexport.backend.rewrites import Tuning
+from hexport.backend.selection import names_of, unit_of
+from hexport.quantizer import sensitivity
+from hexport.quantizer.recipe import Recipe
+from hexport.quantizer.schemes import SCHEMES, is_supported
+from hexport.quantizer.session import Session
+
+_MARGIN_DB = 1.0
+"""Data that calibration did not see fares a little worse."""
+_SEARCH_STEPS = 7
+_NARROW, _WIDE = "narrow side", "wide side"
+# Read off the compiler's estimates: the cycles that the narrower scheme saves, or a conversion costs.
+_SAVED_PER_PRODUCT, _SAVED_PER_ELEMENT, _CONVERSION_PER_ELEMENT = 1 / 9000, 1 / 25, 1 / 25
+
+
+def _saving(node: Node) -> float:
+    if node.op in CHANNEL_AXES:
+        return node.output.size * node.inputs[1].size / node.output.shape[-1] * _SAVED_PER_PRODUCT
+    if node.op == "MatMul":
+        return 2 * node.output.size * node.inputs[0].shape[-1] * _SAVED_PER_PRODUCT
+    return 0 if node.op in NORMS else node.output.size * _SAVED_PER_ELEMENT
+
+
+class _Mixer:
+    def __init__(self, session: Session, fixed: Recipe, narrow: str, wide: str) -> None:
+        self.fixed, self.narrow, self.wide = fixed, narrow, wide
+        self.noise = sensitivity.measure(session, replace(fixed, precision=narrow))
+        self.counts_weights = SCHEMES[narrow].weight_bits != SCHEMES[wide].weight_bits
+        self.unit = {n: name for n, name in sensitivity.units(session).items() if n.op not in MOVES}
+        operators = (node for plan in session.plans.values() for node in plan.program.operators)
+        self.pinned = {unit_of(n) for n in operators if not fixed.overrides.keys().isdisjoint(names_of(n))}
+        self.neighbours: dict[Node, set[str]] = {}
+        """The units that write or read each node's result."""
+        for statistics in session.statistics.values():
+            readers: dict[Tensor, set[str]] = {}
+            for node in reversed(statistics.graph.nodes):
+                later = readers.get(node.output, set())
+                own = {self.unit[node]} if node in self.unit else later
+                self.neighbours[node] = own | later
+                for tensor in node.inputs:
+                    readers.setdefault(tensor, set()).update(own)
+
+    def mix(self, price: float) -> Recipe:
+        network = networkx.DiGraph()
+
+        def charge(source: object, target: object, cycles: float) -> None:
+            """Paid if the source is narrow and the target wide."""
+            paid = network.get_edge_data(source, target, {"capacity": 0})["capacity"]
+            network.add_edge(source, target, capacity=paid + round(cycles))
+
+        network.add_nodes_from([_NARROW, _WIDE])
+        for node, unit in self.unit.items():
+            charge(_NARROW, unit, _saving(node))
+            charge(unit, _WIDE, price * self.noise.weights[node] * self.counts_weights)
+        for node, around in self.neighbours.items():
+            if node in self.noise.results and around:
+                conversion = node.output.size * _CONVERSION_PER_ELEMENT
+                any_narrow, any_wide = (node, _NARROW), (node, _WIDE)
+                charge(any_narrow, _WIDE, conversion + price * self.noise.results[node])
+                charge(_NARROW, any_wide, conversion)
+                network.add_edges_from((unit, any_narrow) for unit in around)
+                network.add_edges_from((any_wide, unit) for unit in around)
+        narrow = networkx.minimum_cut(network, _NARROW, _WIDE)[1][0]
+        chosen = {unit: self.narrow for unit in self.unit.values() if unit in narrow - self.pinned}
+        return replace(self.fixed, precision=self.wide).changed(chosen)
+
+
+class _Search:
+    def __init__(self, session: Session, fixed: Recipe, target: float) -> None:
+        self.session, self.fixed, self.target = session, fixed, target
+        self.options = next(iter(session.plans.values())).options
+        self._predictions: dict[str, float] = {}
+
+    def passes(self, recipe: Recipe) -> bool:
+        if (key := str(recipe)) not in self._predictions:
+            try:
+                graphs = self.session.encoded(recipe).items()
+                finished = {part: compilation.finish(g, self.options, None) for part, g in graphs}
+                self._predictions[key] = self.session.predict(finished)
+            except RefusedError:
+                self._predictions[key] = -math.inf
+        return self._predictions[key] >= self.target + _MARGIN_DB
+
+    def cycles(self, recipe: Recipe) -> float:
+        tuning, graphs = Tuning() if self.options.rewrites else None, self.session.encoded(recipe)
+        finished = (compilation.finish(graph, self.options, tuning) for graph in graphs.values())
+        estimates = [compilation.estimate(graph, self.options) for graph in finished]
+        return sum(estimate.cycles if estimate else math.inf for estimate in estimates)
+
+    def mixes(self, narrow: str, wide: str) -> Iterator[Recipe]:
+        """Ever narrower mixes that pass."""
+        mixer, low, high = _Mixer(self.session, self.fixed, narrow, wide), 3.0, 13.0
+        for _ in range(_SEARCH_STEPS):
+            recipe = mixer.mix(10 ** ((low + high) / 2))
+            if self.passes(recipe):
+                yield recipe
+                high = (low + high) / 2
+            else:
+                low = (low + high) / 2
+
+    def candidates(self, ladder: Sequence[str]) -> Iterator[Recipe]:
+        narrowest, found = ladder[0], False
+        for name in ladder:
+            uniform = replace(self.fixed, precision=name)
+            if name == "fp16" and found:
+                return
+            if self.passes(uniform) or (name == ladder[-1] and not found):
+                found = True
+                yield uniform
+                if name == narrowest:
+                    return
+                yield from list(self.mixes("16a8w" if name == "fp16" else narrowest, name))[-2:]
+
+
+def search(session: Session, fixed: Recipe, target: float) -> Recipe:
+    """`fixed` holds the user's own overrides, which stay as they are."""
+    searching = _Search(session, fixed, target)
+    multiplies = any(n.op == "MatMul" for s in session.statistics.values() for n in s.graph.nodes)
+    ladder = ["8a8w", *["16a8w_kv8"] * multiplies, "16a8w", "fp16"]
+    ladder = [name for name in ladder if is_supported(SCHEMES[name], searching.options.target)]
+    recipes = list({str(recipe): recipe for recipe in searching.candidates(ladder)}.values())
+    return recipes[0] if len(recipes) == 1 else min(recipes, key=searching.cycles)

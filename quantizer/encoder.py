@@ -1,7 +1,7 @@
 """Writes a recipe's encodings, and rounded weights, into a calibrated graph."""
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 
 import torch
@@ -77,43 +77,58 @@ class Encoder:
         node.inputs[2] = Tensor.of(bias.data - shift.nan_to_num(0, 0, 0).numpy())
 
     def encode(self, statistics: Statistics, scheme_of: Callable[[str], Scheme]) -> Graph:
-        """A copy of the calibrated graph. `scheme_of` takes a node's origin."""
-        source = statistics.graph
-        graph, readers = source.copy(), statistics.consumers
+        """A copy of the calibrated graph, node for node. `scheme_of` takes a node's origin."""
+        source, readers = statistics.graph, statistics.consumers
+        graph, masks = source.copy(), _mask_paths(source)
         wanted: dict[Node, int] = {}
-        masks: set[Tensor] = set()
         for original, node in zip(source.nodes[::-1], graph.nodes[::-1], strict=True):
-            result, users = original.output, readers[original.output]
-            read_as = max((wanted[user] for user in users), default=0)
-            own = (
-                0
-                if node.delicate or not node.origin
-                else scheme_of(node.origin).activation_bits or 0
-            )
-            # What only moves data has no precision of its own, and serves its readers.
-            passive = node.op in MOVES | {"Cast"}
-            wanted[original] = read_as if passive else own
+            result = original.output
+            read_as = max((wanted[user] for user in readers[result]), default=0)
+            own = (node.origin and scheme_of(node.origin).activation_bits) or 0
+            if node.op in MOVES or node.op == "Cast":  # It has no precision but its readers'.
+                wanted[original] = own if result.name else read_as
+            else:
+                wanted[original] = 0 if node.delicate else own
             node.delicate = not wanted[original]
-            if any(
-                user.op == "Softmax" or (user.op in MASK_CARRIERS and user.output in masks)
-                for user in users
-            ):
-                masks.add(result)
             seen, bits = statistics.ranges.get(result), wanted[original] or read_as
             if seen and bits and not (result in masks and seen.holds_mask):
-                node.output.encoding = seen.encoding(
-                    bits, bits > 8 and _is_multiplier(result, readers)
-                )
+                # HTP needs a 16-bit second factor symmetric, and writing it so saves a conversion.
+                symmetric = bits > 8 and any(_products(result, readers))
+                node.output.encoding = seen.encoding(bits, symmetric)
             if node.op in CHANNEL_AXES:
                 moments = statistics.moments[statistics.key(original)]
                 self._quantize_layer(node, original, scheme_of(node.origin), moments)
         return graph
 
 
-def _is_multiplier(tensor: Tensor, readers: dict[Tensor, list[Node]]) -> bool:
-    """HTP needs a 16-bit second factor symmetric, and writing it so saves a conversion."""
-    return any(
-        (node.op == "MatMul" and node.inputs[1] is tensor)
-        or (node.op in MOVES and _is_multiplier(node.output, readers))
-        for node in readers[tensor]
-    )
+def narrow_factors(graph: Graph, statistics: Statistics, scheme_of: Callable[[str], Scheme]) -> None:
+    """Convert keys and values to fewer bits as soon as they are made, where a scheme asks."""
+    nodes = []
+    for original, node in zip(statistics.graph.nodes, graph.nodes, strict=True):
+        nodes.append(node)
+        result, wide = node.output, node.output.encoding
+        products = _products(original.output, statistics.consumers)
+        widths = {product and scheme_of(product.origin).factor_bits for product in products}
+        if wide and len(widths) == 1 and (bits := widths.pop()) and bits < wide.bits:
+            node.outputs[0] = Tensor(result.shape, encoding=wide)
+            result.encoding = statistics.ranges[original.output].encoding(bits)
+            nodes.append(Node("Cast", [node.output], [result], origin=node.origin))
+    graph.nodes = nodes
+
+
+def _mask_paths(graph: Graph) -> set[Tensor]:
+    """The tensors through which a mask could reach a softmax."""
+    found: set[Tensor] = set()
+    for node in reversed(graph.nodes):
+        if node.op == "Softmax" or (node.op in MASK_CARRIERS and node.output in found):
+            found.update(node.inputs)
+    return found
+
+
+def _products(tensor: Tensor, readers: dict[Tensor, list[Node]]) -> Iterator[Node | None]:
+    """For each reader, past any moves: itself if the tensor is its second factor, else None."""
+    for node in readers[tensor]:
+        if node.op in MOVES:
+            yield from _products(node.output, readers)
+        else:
+            yield node if node.op == "MatMul" and node.inputs[0] is not tensor else None

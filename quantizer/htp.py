@@ -183,6 +183,8 @@ class _Annotator:
             for source in node.all_input_nodes:
                 if _is_real(source) and source not in self.constants and source not in self.masks:
                     self._give_range(source, bits)
+            if scheme.factor_bits and _kind(node) in _MATRIX_PRODUCTS and not inputs:
+                inputs[node.args[-1]] = self._activation(node.args[-1], scheme.factor_bits)  # type: ignore[index, arg-type]
             results = (
                 [node]
                 if _is_real(node)

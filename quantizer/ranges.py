@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 
 from hexport.backend.encoding import Encoding
@@ -10,7 +11,7 @@ MASKED = -9e3
 """Values at or below this are masks, where a softmax follows."""
 
 _TAIL = 512
-_CHUNK = 256
+_CHUNKS = 1024
 _CLIPPING_WEIGHT = 4
 """Clipping hits the few large values, which matter more than their squared error says."""
 _HEADROOM = 1.25
@@ -30,15 +31,15 @@ class Range:
     def observe(self, x: torch.Tensor) -> None:
         flat = x.detach().float()
         flat = flat.permute(*sorted(range(x.dim()), key=lambda a: -x.stride(a))).reshape(-1)
-        whole = flat.numel() // _CHUNK * _CHUNK if flat.numel() > _CHUNK * _CHUNK else 0
-        chunks, rest = flat[:whole].view(-1, _CHUNK), flat[whole:]
-        for side, extremes in enumerate(
-            (-torch.cat([chunks.amin(1), rest]), torch.cat([chunks.amax(1), rest]))
-        ):
-            self.holds_mask |= not side and bool(extremes.max() >= -MASKED)
-            merged = torch.cat([self.tails[side], extremes.nan_to_num_(0, 0, 0)])
-            self.tails[side] = merged.topk(min(_TAIL, len(merged)), sorted=False).values
         self.count += flat.numel()
+        # Only each chunk's extremes can join a tail, which spares sorting the whole tensor.
+        width = math.gcd(len(flat), 2 ** max(len(flat) // _CHUNKS, 1).bit_length() // 2)
+        chunks = flat.view(width, -1)
+        lows, highs = -chunks.amin(0), chunks.amax(0)
+        self.holds_mask |= bool(lows.max() >= -MASKED)
+        for side, extremes in enumerate((lows, highs)):
+            merged = np.concatenate([self.tails[side], extremes.nan_to_num_(0, 0, 0).numpy()])
+            self.tails[side] = torch.from_numpy(np.partition(merged, -min(_TAIL, len(merged)))[-_TAIL:].copy())
 
     @property
     def extremes(self) -> tuple[float, float]:

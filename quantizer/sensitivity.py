@@ -1,2 +1,89 @@
-def worst_layers(*a):
-    return ""
+"""How much of the output's error each rounding causes.
+
+One backward pass from a random direction gives every tensor's gradient. The squared gradient
+times the squared rounding error then estimates the noise that reaches the output.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import torch
+
+from hexport.backend import reference
+from hexport.backend.encoding import Encoding
+from hexport.backend.ir import Graph, Node
+from hexport.backend.kinds import CHANNEL_AXES
+from hexport.backend.selection import unit_of
+from hexport.backend.simulation import rounded
+from hexport.partitioner.grouping import Partition
+from hexport.quantizer.recipe import Recipe
+from hexport.quantizer.session import Session
+
+
+@dataclass
+class Noise:
+    """As shares of the signal's power, keyed by the nodes of the calibrated graphs."""
+
+    results: Counter[Node] = field(default_factory=Counter)
+    weights: Counter[Node] = field(default_factory=Counter)
+
+
+def _measure(exact: Graph, encoded: Graph, inputs: list[torch.Tensor], noise: Noise) -> list[torch.Tensor]:
+    twins = dict(zip(exact.nodes, encoded.nodes, strict=True))
+    errors: list[tuple[Counter[Node], Node, torch.Tensor, torch.Tensor]] = []
+
+    def step(node: Node, values: list[torch.Tensor]) -> list[torch.Tensor]:
+        with torch.enable_grad():
+            first, *others = reference.evaluate(node, values)
+        if not first.is_floating_point():
+            return [first, *others]
+        first = first if first.requires_grad else first.detach().requires_grad_()
+        twin = twins[node]
+        if isinstance(twin.output.encoding, Encoding):
+            errors.append((noise.results, node, first, rounded(first, twin.output.encoding) - first))
+        if node.op in CHANNEL_AXES and twin.inputs[1].encoding:
+            constants = [v if t.data is None else reference.as_torch(t.data) for t, v in zip(twin.inputs, values, strict=True)]
+            errors.append((noise.weights, node, first, reference.evaluate(node, constants)[0] - first))
+        return [first, *others]
+
+    outputs = reference.run(exact, inputs, step)
+    reals = [output for output in outputs if output.requires_grad and output.any()]
+    if reals and errors:
+        generator = torch.Generator().manual_seed(0)
+        directions = [torch.randn(x.shape, generator=generator).sign() / x.norm() for x in reals]
+        gradients = torch.autograd.grad(reals, [x for _, _, x, _ in errors], directions, allow_unused=True)
+        for (totals, node, _, error), gradient in zip(errors, gradients, strict=True):
+            if gradient is not None:
+                totals[node] += (gradient * error).nan_to_num(0, 0, 0).square().sum().item()
+    return [output.detach() for output in outputs]
+
+
+def measure(session: Session, recipe: Recipe) -> Noise:
+    noise, encoded = Noise(), session.encoded(recipe, narrow_factors=False)
+
+    def run(part: Partition, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return _measure(session.statistics[part].graph, encoded[part], inputs, noise)
+
+    session.run(run)
+    return noise
+
+
+def units(session: Session) -> dict[Node, str]:
+    """What a recipe calls each node of the calibrated graphs."""
+    found = {}
+    for plan in session.plans.values():
+        names = {node.name: unit_of(node) for node in plan.program.operators}
+        for part in plan.partitions:
+            nodes = session.statistics[part].graph.nodes
+            found |= {node: names[node.origin] for node in nodes if node.origin in names}
+    return found
+
+
+def worst_layers(session: Session, recipe: Recipe, count: int = 4) -> str:
+    noise, unit = measure(session, recipe), units(session)
+    shares: Counter[str] = Counter()
+    for node, power in (noise.results + noise.weights).items():
+        shares[unit.get(node, "the inputs")] += power
+    total = sum(shares.values())
+    named = [f"{name!r} ({power / total:.0%})" for name, power in shares.most_common(count)]
+    return ", ".join(named) or "no single layer"

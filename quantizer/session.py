@@ -1,7 +1,6 @@
 """Quantizes the plans of `hexport.lower`. It works on the IR, so nothing is traced again."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,18 +8,18 @@ import torch
 from hexport.backend import reference
 from hexport.backend.accuracy import worst_sqnr
 from hexport.backend.ir import Graph
+from hexport.backend.simulation import Simulator
 from hexport.partitioner.grouping import Partition
 from hexport.partitioner.plan import Plan, RunPartition
-from hexport.quantizer.batches import Batches, Sample
-from hexport.quantizer.encoder import Encoder
+from hexport.quantizer import encoder
+from hexport.quantizer.batches import Batches
 from hexport.quantizer.equalization import Equalizer
 from hexport.quantizer.integer_io import make_ends_integer
 from hexport.quantizer.recipe import Recipe
-from hexport.quantizer.simulation import Simulator
 from hexport.quantizer.statistics import Statistics
 
-_SAMPLES_TO_EQUALIZE = 2
-_SAMPLES_TO_PREDICT = 2
+_FIRST_SAMPLES = 2
+"""How many samples equalization and prediction look at."""
 
 
 class Session:
@@ -32,7 +31,7 @@ class Session:
         thorough: bool,
     ) -> None:
         self.plans, self.batches, self.thorough = plans, batches, thorough
-        self.encoder = Encoder(per_channel, shares_weights=len(plans) > 1)
+        self.encoder = encoder.Encoder(per_channel, shares_weights=len(plans) > 1)
         self.statistics: dict[Partition, Statistics] = {}
         self._expected: list[list[Any]] = []
 
@@ -40,59 +39,51 @@ class Session:
     def partitions(self) -> list[Partition]:
         return [partition for plan in self.plans.values() for partition in plan.partitions]
 
-    def run(
-        self, run_partition: RunPartition, samples: Callable[[Batches], Iterable[Sample]]
-    ) -> Iterator[list[Any]]:
-        """Each method in turn, on its samples. What one leaves in the buffers, the next finds."""
+    def run(self, run_partition: RunPartition) -> list[list[Any]]:
+        """Each method on its first samples. What one leaves in the buffers, the next finds."""
         state: dict[int, torch.Tensor] = {}
-        for method, plan in self.plans.items():
-            for sample in samples(self.batches[method]):
-                yield plan.run(sample, run_partition, state)
+        return [
+            plan.run(sample, run_partition, state)
+            for method, plan in self.plans.items()
+            for sample in self.batches[method].kept[:_FIRST_SAMPLES]
+        ]
 
-    def _observe(
-        self, steps: Mapping[Partition, Any], samples: Callable[[Batches], Iterable[Sample]]
-    ) -> None:
-        for _ in self.run(lambda part, x: reference.run(part.graph, x, steps[part]), samples):
-            pass
+    def _equalize(self) -> None:
+        equalizers = {part: Equalizer(part.graph) for part in self.partitions}
+        if any(equalizer.links for equalizer in equalizers.values()):
+            self.run(lambda part, inputs: reference.run(part.graph, inputs, equalizers[part]))
+        for equalizer in equalizers.values():
+            equalizer.apply()
+
+    def _observe(self, part: Partition, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        return reference.run(part.graph, inputs, self.statistics[part])
 
     def calibrate(self) -> None:
         if all(partition in self.statistics for partition in self.partitions):
             return
         import os
-
-        if (
-            len(self.plans) == 1 and os.environ.get("EQ") != "0"
-        ):  # Each method would scale its copy of the weights its own way.
-            equalizers = {part: Equalizer(part.graph) for part in self.partitions}
-            if any(equalizer.links for equalizer in equalizers.values()):
-                self._observe(equalizers, lambda batches: batches.kept[:_SAMPLES_TO_EQUALIZE])
-            for equalizer in equalizers.values():
-                equalizer.apply()
+        if len(self.plans) == 1 and os.environ.get("EQ")!="0":  # Methods would each scale their shared weights their own way.
+            self._equalize()
         self.statistics = {part: Statistics(part.graph) for part in self.partitions}
-        self._expected = []
         state: dict[int, torch.Tensor] = {}
         for method, plan in self.plans.items():
-            held_out = len(self.batches[method].kept) > 2 * _SAMPLES_TO_PREDICT
+            has_plenty = len(self.batches[method].kept) > 2 * _FIRST_SAMPLES
             for number, sample in enumerate(self.batches[method]):
-                predicts = number < _SAMPLES_TO_PREDICT
+                # Rounding that is fitted to a sample would flatter a prediction from it.
+                held_out = has_plenty and number < _FIRST_SAMPLES
                 for statistics in self.statistics.values():
-                    # Rounding that is fitted to a sample would flatter a prediction from it.
-                    statistics.with_covariance = self.thorough and not (predicts and held_out)
-                outputs = plan.run(
-                    sample,
-                    lambda part, x: reference.run(part.graph, x, self.statistics[part]),
-                    state,
-                )
-                if predicts:
-                    self._expected.append(outputs)
+                    statistics.with_covariance = self.thorough and not held_out
+                plan.run(sample, self._observe, state)
+        self._expected = self.run(lambda part, x: reference.run(part.graph, x))
 
-    def encoded(self, recipe: Recipe) -> dict[Partition, Graph]:
+    def encoded(self, recipe: Recipe, narrow_factors: bool = True) -> dict[Partition, Graph]:
         graphs = {}
         for plan in self.plans.values():
-            nodes = {node.name: node for node in plan.program.graph.nodes}
-            scheme_of = functools.cache(lambda name, nodes=nodes: recipe.scheme_of(nodes[name]))
+            schemes = {node.name: recipe.scheme_of(node) for node in plan.program.graph.nodes}
             for part in plan.partitions:
-                graphs[part] = self.encoder.encode(self.statistics[part], scheme_of)
+                graphs[part] = self.encoder.encode(self.statistics[part], schemes.__getitem__)
+                if narrow_factors:
+                    encoder.narrow_factors(graphs[part], self.statistics[part], schemes.__getitem__)
         return graphs
 
     def apply(self, recipe: Recipe, integer_io: bool) -> None:
@@ -107,6 +98,4 @@ class Session:
         simulators = {
             part: Simulator(graph, self.statistics[part].graph) for part, graph in finished.items()
         }
-        samples = lambda batches: batches.kept[:_SAMPLES_TO_PREDICT]
-        actual = list(self.run(lambda part, x: simulators[part](x), samples))
-        return worst_sqnr(self._expected, actual)
+        return worst_sqnr(self._expected, self.run(lambda part, x: simulators[part](x)))

@@ -21,7 +21,10 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, target, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if target in LOWERINGS:
+        if target == aten.scaled_dot_product_attention.default:
+            # OpInfo's inputs give scores in the hundreds, which fp16 holds only to 0.1.
+            args = (args[0] / 8, *args[1:])
+        if target in LOWERINGS and "dropout" not in str(target):
             self.calls[target].append(_in_fp16((args, kwargs)))
         if target.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             with self:
@@ -47,7 +50,7 @@ def _recorded():
     from torch.testing._internal.common_methods_invocations import op_db
 
     stems = {_stem(target.overloadpacket.__name__) for target in LOWERINGS}
-    stems |= {"interpolate", "grid_sample", "logsigmoid", "getitem", "T", "native_batch_norm_legit"}
+    stems |= {"interpolate", "grid_sample", "logsigmoid", "getitem", "T", "vector_norm", "native_batch_norm_legit"}
     calls = defaultdict(list)
     for info in (info for info in op_db if _stem(info.name) in stems):
         for dtype, count in _SAMPLES.items():
@@ -85,7 +88,10 @@ def _written():
     add(aten.col2im, r(1, 9, 9), [5, 6], [3, 3], [1, 1], [1, 1], [2, 2])
     add(aten.copy.default, image, r(7))
     add(aten.fill.Tensor, image, r(()))
-    add(aten.one_hot, torch.tensor([[0, 3], [2, 1]]), 5)
+    add(aten.movedim.int, image, 1, -1)
+    add(aten.max_pool1d, r(2, 3, 9), [3], [2], [1], [1], True)
+    add(aten.instance_norm, image, *norm[:2], None, None, True, 0.1, 1e-5, False)
+    add(aten.instance_norm, image, *norm, False, 0.1, 1e-5, False)
     add(aten._safe_softmax, image, -1)
     add(aten.lift_fresh_copy, image)
     add(aten.detach.default, image)

@@ -5,7 +5,6 @@ import copy
 import stock
 import torch
 from executorch.exir import to_edge, to_edge_transform_and_lower
-from executorch.exir.backend.backend_api import to_backend
 from torch.utils._pytree import tree_leaves
 
 import hexport

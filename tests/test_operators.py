@@ -63,7 +63,7 @@ def check_operator(target, most):
     actual = iter(run_plan(plan, inputs))
     for sample, results in zip(samples, function(*[x.clone() for x in inputs]), strict=True):
         for expected, found in zip(tree_leaves(results), actual, strict=False):
-            if target in INDICES_MAY_TIE and not expected.is_floating_point():
+            if target in INDICES_MAY_TIE and expected is results[1]:
                 source, dim = sample[0][0], (*sample[0], -1, -1)[2 if target == aten.topk.default else 1]
                 expected, found = (source.gather(dim, index) for index in (expected, found))
             # Sums lose their small terms, so the error is held to the largest value involved.

@@ -35,8 +35,13 @@ def leaky_relu(g: Builder, x: Value, negative_slope: float = 0.01) -> Value:
 
 @lowers(aten.prelu, keep_whole=True)
 def prelu(g: Builder, x: Value, weight: Value) -> Value:
-    slope = weight.reshape(-1, *[1] * (x.rank - 2)) if weight.size > 1 else weight.reshape()
-    return g.map("Prelu", x, slope) if slope.is_constant else g.where(x < 0, x * slope, x)
+    if weight.size == 1 and weight.is_constant:
+        return leaky_relu(g, x, weight.array().item())
+    if not weight.is_constant:
+        slope = weight.reshape(-1, *[1] * (x.rank - 2)) if x.rank else weight.reshape()
+        return g.where(x < 0, x * slope, x)
+    frame = Frame(x, [1], last=True)
+    return frame.leave(g.op("Prelu", frame.enter(x), weight))
 
 
 @lowers(aten.sigmoid, aten.special_expit)

@@ -6,7 +6,7 @@ import numpy as np
 
 from hexport.backend.builder import Builder
 from hexport.backend.errors import Unsupported
-from hexport.backend.ir import FLOAT, INT
+from hexport.backend.ir import BOOL, FLOAT, INT
 from hexport.backend.registry import Role, aten, lowers
 from hexport.backend.value import Operand, Value
 
@@ -41,18 +41,15 @@ def neg(g: Builder, x: Value) -> Value:
 
 @lowers(aten.abs, aten.absolute)
 def abs_(g: Builder, x: Value) -> Value:
-    return x.apply("ElementWiseAbs")
+    return x.to(INT if x.dtype == BOOL else x.dtype).apply("ElementWiseAbs")
 
 
 def _divide_whole(g: Builder, x: Operand, y: Operand, floor: bool) -> tuple[Value, Value]:
     """The quotient, rounded down or towards zero, and the remainder."""
     a, b = g.promoted(x, y, at_least=INT)
-    if a.dtype == INT:
-        quotient = g.binary("Divide", a, b)
-    else:
-        # HTP divides approximately, so 6 / 3 may fall short of 2: round, then step back if over.
-        quotient = round_(g, a / b)
-        quotient -= ((quotient * b - a) * sign(g, a) > 0).to(FLOAT) * sign(g, quotient)
+    # HTP divides approximately, and may round either way: 6 / 3 can fall short of 2.
+    quotient = g.binary("Divide", a, b) if a.dtype == INT else round_(g, a / b)
+    quotient -= ((quotient * b - a) * sign(g, a) > 0).to(a.dtype) * sign(g, quotient)
     rest = a - quotient * b
     if not floor:
         return quotient, rest
@@ -176,7 +173,7 @@ def round_(g: Builder, x: Value) -> Value:
 
 @lowers(aten.trunc, aten.fix, role=Role.FLOAT)
 def trunc(g: Builder, x: Value) -> Value:
-    return g.where(x < 0, ceil(g, x), floor(g, x))
+    return x.truncated() if x.dtype == FLOAT else x
 
 
 @lowers(aten.frac, role=Role.FLOAT)

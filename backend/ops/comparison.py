@@ -20,6 +20,8 @@ def is_minus_infinity(g: Builder, x: Value) -> Value:
     """Traces a mask back to where it was made: there it is small, and still exactly infinite."""
     if x.is_constant:
         return x <= -math.inf
+    if x.tensor in g.finite:  # In fp16, its -inf could not be told from its finfo.min anyway.
+        return g.constant(False).expand(*x.shape)
     node = g.producers.get(x.tensor)
     if node is None or not x.layout.is_dense or x.layout.repeats:
         return x <= -math.inf
@@ -42,12 +44,15 @@ def is_minus_infinity(g: Builder, x: Value) -> Value:
 
 @exact(aten.eq.Tensor, aten.eq.Scalar)
 def eq(g: Builder, x: Value, y: Operand) -> Value:
-    return is_minus_infinity(g, x) if y == -math.inf else x.eq(y)
+    if y != -math.inf:
+        return x.eq(y)
+    # A decomposed softmax asks this of its masked scores.
+    return x <= y if x.tensor in g.finite else is_minus_infinity(g, x)
 
 
 @exact(aten.ne.Tensor, aten.ne.Scalar)
 def ne(g: Builder, x: Value, y: Operand) -> Value:
-    return ~is_minus_infinity(g, x) if y == -math.inf else x.ne(y)
+    return ~eq(g, x, y) if y == -math.inf else x.ne(y)
 
 
 @exact(aten.lt.Tensor, aten.lt.Scalar, aten.less.Tensor)

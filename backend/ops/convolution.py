@@ -10,7 +10,7 @@ from hexport.backend.errors import Unsupported
 from hexport.backend.ir import FLOAT
 from hexport.backend.ops.linear import bias_or_zeros
 from hexport.backend.ops.padding import pad_axis
-from hexport.backend.ops.shape import take
+from hexport.backend.ops.shape import flip, take
 from hexport.backend.registry import aten, lowers
 from hexport.backend.value import Value
 
@@ -60,17 +60,26 @@ def _convolve(
         lifted = [1, *stride], [[0, 0], *pads], [1, *dilation]
         return _convolve(g, x, weight, bias, *lifted, transposed, groups, [1, *size]).squeeze(2)
     op, spatial = f"Conv{len(stride)}d", range(2, x.rank)
-    params: dict[str, Any] = {"stride": stride, "pad_amount": pads}
     if transposed or len(stride) == 3:
-        weight = _ungrouped(g, _dilated(g, weight, dilation), groups)
-    elif groups > 1 and weight.shape[:2] == (groups, 1):
-        op, params = "DepthWiseConv2d", params | {"dilation": dilation}
-    else:
-        params |= {"dilation": dilation, "group": groups}
-    if transposed:
+        weight, groups = _ungrouped(g, weight, groups), 1
+    if transposed or len(stride) == 3 or max(stride) > 1:  # HTP cannot dilate these.
+        weight, dilation = _dilated(g, weight, dilation), [1] * len(stride)
+    params: dict[str, Any] = {"stride": stride, "pad_amount": pads}
+    if transposed and len(stride) == 3:
+        # HTP's own goes wrong at some strides. It equals a convolution of the spread-out input.
+        x, weight = _dilated(g, x, stride), flip(g, weight, spatial).transpose(0, 1)
+        for axis, (before, after) in zip(spatial, pads, strict=True):
+            reach = weight.shape[axis] - 1
+            x = pad_axis(g, x, axis, reach - before, reach - after)
+        params = {"stride": [1] * 3, "pad_amount": [[0, 0]] * 3}
+    elif transposed:
         for axis, pad in zip(spatial, pads, strict=True):  # Output padding may pass the kernel.
             weight, pad[1] = pad_axis(g, weight, axis, 0, max(-pad[1], 0)), max(pad[1], 0)
-        op, weight = f"Transpose{op}", weight.transpose(0, 1)
+        op, weight = "TransposeConv2d", weight.transpose(0, 1)
+    elif groups > 1 and weight.shape[:2] == (groups, 1):
+        op, params = "DepthWiseConv2d", params | {"dilation": dilation}
+    elif len(stride) == 2:
+        params |= {"dilation": dilation, "group": groups}
     channels = weight.shape[0]
     operands = x.movedim(1, -1), weight.permute(*spatial, 1, 0), bias_or_zeros(g, bias, channels)
     return g.op(op, *operands, shape=(x.shape[0], *size, channels), **params).movedim(-1, 1)

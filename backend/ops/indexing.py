@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from hexport.backend.builder import Builder
 from hexport.backend.ir import BOOL
 from hexport.backend.ops.shape import gather_along, take
@@ -90,8 +88,3 @@ def index(g: Builder, x: Value, indices: Sequence[Value | None]) -> Value:
     picked = index_select(g, found.rows, 0, flat).movedim(0, place)
     picked = picked.reshape(*rest[:place], *flat.shape, *rest[place:])
     return picked.expand(*rest[:place], *found.flat.shape, *rest[place:])
-
-
-@lowers(aten.one_hot)
-def one_hot(g: Builder, x: Value, classes: int = -1) -> Value:
-    return x.unsqueeze(-1).eq(g.constant(np.arange(classes)))

@@ -15,6 +15,7 @@ from hexport.backend.errors import Unsupported
 from hexport.backend.ir import FLOAT
 from hexport.backend.ops.convolution import Ints, per_axis
 from hexport.backend.ops.indexing import gather
+from hexport.backend.ops.linear import bias_or_zeros
 from hexport.backend.ops.reduction import amax, argmax, mean
 from hexport.backend.ops.resampling import resample
 from hexport.backend.ops.shape import take
@@ -38,6 +39,13 @@ class _Window:
         """Before and after; ceil_mode needs more after."""
         reach = (self.steps - 1) * self.stride + self.taps
         return [self.padding, max(reach - self.size - self.padding, 0)]
+
+    def counts(self, with_padding: bool) -> list[int]:
+        """What PyTorch divides each window by. What ceil_mode adds never counts."""
+        if not with_padding:
+            return [len(window) for window in self.positions()]
+        padded = self.size + 2 * self.padding
+        return [min(self.taps, padded - step * self.stride) for step in range(self.steps)]
 
     def positions(self) -> list[list[int]]:
         starts = (step * self.stride - self.padding for step in range(self.steps))
@@ -72,15 +80,14 @@ def _slide(g: Builder, op: str, x: Value, windows: Sequence[_Window], **params: 
         return x
     steps = [window.steps for window in windows]
     images = x.reshape(-1, *x.shape[-3:]).movedim(1, -1)
-    pooled = g.op(
-        op,
-        images,
-        shape=(images.shape[0], *steps, images.shape[-1]),
-        filter_size=[window.taps for window in windows],
-        stride=[window.stride for window in windows],
-        pad_amount=[window.pads for window in windows],
-        **params,
-    )
+    taps, shape = [window.taps for window in windows], (images.shape[0], *steps, images.shape[-1])
+    params |= {"stride": [w.stride for w in windows], "pad_amount": [w.pads for w in windows]}
+    if op == "DepthWiseConv2d":
+        weights = g.constant(1 / math.prod(taps)).expand(*taps, 1, shape[-1])
+        bias = bias_or_zeros(g, None, shape[-1])
+        pooled = g.op(op, images, weights, bias, shape=shape, dilation=[1, 1], **params)
+    else:
+        pooled = g.op(op, images, shape=shape, filter_size=taps, **params)
     return pooled.movedim(-1, 1).reshape(*x.shape[:-2], *steps)
 
 
@@ -98,15 +105,15 @@ def _average_pool(
     if x.dtype != FLOAT:
         raise Unsupported("HTP has no exact integer pooling")
     windows = _windows(g, x, count, kernel, stride, padding)
-    if not count_include_pad and divisor is None:
-        return _slide(g, "PoolAvg2d", x, windows, count_pad_for_edges=False)
-    # HTP divides by the whole window. PyTorch leaves out what ceil_mode adds, or takes a divisor.
-    counted = [
-        np.minimum(w.taps, w.size + 2 * w.padding - np.arange(w.steps) * w.stride) for w in windows
-    ]
-    divisors = divisor or functools.reduce(np.multiply.outer, counted)
+    # HTP's pool is right without padding, or with the same all round. Else a convolution sums.
+    pads = {amount for window in windows for amount in window.pads}
+    is_square = count == 2 and len({(w.taps, w.stride) for w in windows}) == 1
+    if divisor is None and (pads == {0} or (is_square and pads == {windows[0].padding})):
+        return _slide(g, "PoolAvg2d", x, windows, count_pad_for_edges=count_include_pad)
+    counted = [window.counts(count_include_pad) for window in windows]
+    divisors = divisor or functools.reduce(np.multiply.outer, map(np.array, counted))
     correction = g.constant(math.prod(window.taps for window in windows) / divisors)
-    return _slide(g, "PoolAvg2d", x, windows, count_pad_for_edges=True) * correction
+    return _slide(g, "DepthWiseConv2d", x, windows) * correction
 
 
 def _largest(g: Builder, x: Value, spans: Sequence[Sequence[Sequence[int]]]) -> list[Value]:

@@ -33,7 +33,9 @@ def resample(g: Builder, x: Value, dim: int, weights: Array) -> Value:
 def _weights(resize: Callable[[torch.Tensor], torch.Tensor], x: Value, axis: int) -> Array:
     """What `resize` does along one spatial axis, found by resizing unit impulses."""
     size = x.shape[axis]
-    impulses = torch.eye(size).reshape(resized((1, size, *[1] * (x.rank - 2)), axis, size))
+    # The other axes are two long: PyTorch's antialiasing mistakes an axis of one for another layout.
+    shapes = (resized((1, size, *[other] * (x.rank - 2)), axis, size) for other in (1, 2))
+    impulses = torch.eye(size).reshape(next(shapes)).expand(next(shapes))
     response = resize(impulses.contiguous())[0].movedim(axis - 1, 0)
     return response.reshape(*response.shape[:2], -1)[..., 0].numpy()
 
@@ -49,7 +51,7 @@ def _upsample(target: Any, mode: str, g: Builder, x: Value, *arguments: Any) -> 
         def only(values: Sequence[float], other: float) -> list[float]:
             return [value if a == axis else other for a, value in zip(axes, values, strict=True)]
 
-        wanted = (None, only(factors, 1.0)) if factors else (only(size, 1), None)
+        wanted = (None, only(factors, 1.0)) if factors else (only(size, 2), None)
         return target(impulses, wanted[0], *([] if mode == "nearest" else [corners]), wanted[1])
 
     weights = [_weights(partial(along, axis), x, axis) for axis in axes]

@@ -94,7 +94,14 @@ def cos(g: Builder, x: Value) -> Value:
 
 @formula(aten.tan)
 def tan(g: Builder, x: Value) -> Value:
-    return sin(g, x) / cos(g, x)
+    """HTP's cosine is off by 1e-3, too much near a pole. Each constant is split so as to be exact."""
+    turns = (x / math.pi).apply("ElementWiseRound")
+    rest = x - turns * 3.140625
+    angle = rest - turns * (math.pi - 3.140625)
+    side = sign(g, angle)
+    to_pole = 1.5703125 - rest * side + (turns * side + 0.5) * (math.pi - 3.140625)
+    sine, cosine = (a * _polynomial(a * a, (1, -1 / 6, 1 / 120, -1 / 5040)) for a in (angle, to_pole))
+    return sine / cosine
 
 
 @formula(aten.atan, aten.arctan)

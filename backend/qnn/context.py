@@ -112,3 +112,11 @@ def open_blob(data: blob.Bytes, performance_mode: str = "default") -> Context:
     if not blob.has_checksum(data):
         _in_child(_load_and_describe, binary)
     return Context(binary, performance_mode)
+
+
+def run_once(binary: blob.Bytes, name: str, inputs: Mapping[str, Array]) -> list[Array]:
+    context = Context(binary)
+    try:
+        return context.run(name, inputs)
+    finally:
+        context.close()

@@ -1,10 +1,10 @@
 """Rewrites of the IR. Each keeps the graph's values, and the encodings that it already has."""
 
 from hexport.backend.ir import Graph
-from hexport.backend.rewrites import cleanup, folding, masks, patterns, tiling
+from hexport.backend.rewrites import cleanup, folding, masks, patterns, tiling, windows
 from hexport.backend.rewrites.engine import apply
 from hexport.backend.rewrites.tuning import Tuning as Tuning
-from hexport.backend.rewrites.tuning import tunings as tunings
+from hexport.backend.rewrites.tuning import alternatives as alternatives
 
 
 def simplify(graph: Graph) -> None:
@@ -18,6 +18,7 @@ def simplify(graph: Graph) -> None:
         folding.split_layer,  # Before the folds, which need a layer to have one reader.
         folding.scale_before_product,
         folding.fold_into_layer,
+        folding.merge_constants,
         folding.fold_scale_forward,
         folding.fold_padding,
         cleanup.merge_views,
@@ -29,3 +30,4 @@ def simplify(graph: Graph) -> None:
 def legalize(graph: Graph) -> None:
     """Spell as QNN needs it what the IR allows itself for the sake of other rewrites."""
     apply(graph, tiling.linear_for_qnn)
+    apply(graph, windows.plain_windows)

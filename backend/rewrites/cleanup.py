@@ -1,8 +1,9 @@
 """Removes what only the walk needed: marks of encodings, and chains of views."""
 
 from hexport.backend.ir import FLOAT, Node, Tensor
-from hexport.backend.kinds import VIEWS
+from hexport.backend.kinds import ADD, MULTIPLY, VIEWS
 from hexport.backend.rewrites.engine import Rewriter
+from hexport.backend.value import Value
 
 
 def absorb_encoding(g: Rewriter, node: Node) -> Tensor | None:
@@ -28,3 +29,15 @@ def merge_views(g: Rewriter, node: Node) -> Tensor | None:
         return None
     shared_transpose = g.uses[node.inputs[0]] > 1 and not view.layout.is_dense
     return None if shared_transpose and node.op == "Reshape" else view.stored()
+
+
+def follow_layout(g: Rewriter, node: Node) -> Value | None:
+    """Transpose(x) * y  =>  Transpose(x * y'), so that the transposes around it can cancel."""
+    if node.op not in (ADD, MULTIPLY) or node.inputs[0].shape != node.output.shape:
+        return None
+    x = g.view(node.inputs[0], sole=True)
+    if x.layout.is_dense or x.layout.repeats or node.inputs[1].size > node.output.shape[-2]:
+        return None
+    result = g.map(node.op, x, g.value(node.inputs[1]))
+    result.tensor.encoding = node.output.encoding
+    return result

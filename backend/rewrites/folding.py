@@ -72,6 +72,20 @@ def _rescaled(tensor: Tensor, node: Node, vector: Array) -> Encoding | None:
     return None
 
 
+def merge_constants(g: Rewriter, node: Node) -> Tensor | None:
+    """(x + a) + b  =>  x + (a + b), and so for products."""
+    inner = node.op in (ADD, MULTIPLY) and g.sole_producer(node.inputs[0], node.op)
+    if not inner or node.output.dtype != FLOAT or inner.output.shape != node.output.shape:
+        return None
+    first, second = inner.inputs[1], node.inputs[1]
+    if first.data is None or second.data is None:
+        return None
+    merged = g.map(node.op, g.value(first), g.value(second)).compact().stored()
+    if merged.size > max(first.size, second.size):
+        return None
+    return g.again(node, inner.inputs[0], merged)
+
+
 def _scalar(node: Node | None) -> float | None:
     factor = node.inputs[1].data if node and node.op == MULTIPLY else None
     return float(factor.item()) if factor is not None and factor.size == 1 else None

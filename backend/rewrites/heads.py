@@ -70,6 +70,9 @@ def split_heads(g: Rewriter, node: Node) -> Value | None:
     if math.prod(node.output.shape[:-2]) != math.prod(batch):
         return None
     (query, key), value = _operands(g, first, batch), _operands(g, node, batch)[1]
+    if key.tensor.encoding and key.tensor.encoding.bits == 8 and not key.layout.repeats:
+        # One transpose of all the keys costs less in 8 bits than one for each head.
+        key = g.value(key.reshape(batch[0], 1, -1, keys).stored()).reshape(*key.shape)
 
     def multiply(like: Node, a: Tensor, b: Value) -> Tensor:
         shape = (*a.shape[:-1], b.shape[-1])

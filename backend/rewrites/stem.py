@@ -36,31 +36,7 @@ def fold_stride_into_depth(g: Rewriter, node: Node) -> Tensor | None:
     kernel = kernel.reshape(height, stride[0], width, stride[1], -1).swapaxes(1, 2)
     kernel = kernel.reshape(height, width, -1, weight.shape[3])
     shape = (batch, size[0] // stride[0], size[1] // stride[1], kernel.shape[2])
-    import os
-
-    if os.environ.get("S2D", "op") == "op":
-        blocks = g.emit("SpaceToDepth", [x], shape, block_size=stride)
-    elif os.environ["S2D"] == "tr":
-        blocks = (
-            g.value(x)
-            .reshape(batch, shape[1], stride[0], shape[2], -1)
-            .transpose(2, 3)
-            .reshape(*shape)
-            .stored()
-        )
-    else:
-        blocks = (
-            g.view(x)
-            .reshape(batch, shape[1], stride[0], shape[2], stride[1], -1)
-            .permute(0, 1, 3, 5, 2, 4)
-            .reshape(*shape)
-            .stored()
-        )
-        kernel = (
-            kernel.reshape(height, width, *stride, channels, -1)
-            .transpose(0, 1, 4, 2, 3, 5)
-            .reshape(kernel.shape)
-        )
+    blocks = g.emit("SpaceToDepth", [x], shape, block_size=stride)
     return g.again(
         node, blocks, Tensor.of(kernel, weight.encoding), bias, stride=[1, 1], pad_amount=pads
     )

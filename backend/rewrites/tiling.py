@@ -5,7 +5,6 @@ that treat every token alike do not care where the tokens are.
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 from hexport.backend.encoding import ChannelEncoding
@@ -14,7 +13,8 @@ from hexport.backend.kinds import ADD, ELEMENTWISE, MULTIPLY
 from hexport.backend.rewrites.engine import Rewriter
 from hexport.backend.value import Value
 
-BLOCK_HEIGHT = 8
+_BLOCK_HEIGHT, _BLOCK_WIDTH = 8, 4
+_SHORT_ROWS = 256
 _FEWEST_TOKENS = 16
 _LEADERS = {"FullyConnected", "MatMul", "LayerNorm", "RmsNorm", "Softmax"}
 
@@ -26,7 +26,14 @@ class Grid(NamedTuple):
     width: int
 
 
-Heights = Callable[[int], int]
+def _best_height(tokens: int) -> int:
+    """The image of the fewest blocks, and among those the one nearest 16 wide."""
+
+    def cost(height: int) -> tuple[int, int]:
+        width = -(-tokens // height)
+        return height * -(-width // _BLOCK_WIDTH), abs(width - 16)
+
+    return min(range(_BLOCK_HEIGHT, max(tokens // 8, _BLOCK_HEIGHT) + 1, _BLOCK_HEIGHT), key=cost)
 
 
 def _along_last_axis(node: Node) -> bool:
@@ -53,9 +60,16 @@ def as_convolution(g: Rewriter, node: Node, image: Tensor) -> Tensor:
     )
 
 
+def _is_short_8_bit(product: Node) -> bool:
+    """Between such products, the compiler picks a far faster softmax for an image 4 rows high."""
+    encoding = product.output.encoding
+    return bool(encoding and encoding.bits == 8) and max(product.inputs[1].shape[-2:]) <= _SHORT_ROWS
+
+
 class _Tiler:
-    def __init__(self, graph: Graph, heights: Heights) -> None:
-        self.g, self.heights = Rewriter(graph), heights
+    def __init__(self, graph: Graph, height: int | None) -> None:
+        self.g, self.height = Rewriter(graph), height
+        self.consumers = graph.consumers()
         self.tiled: dict[Tensor, tuple[Grid, Tensor]] = {}
         """The results that were computed as images."""
         self.leaders: set[Node] = set()
@@ -80,17 +94,32 @@ class _Tiler:
             if t in self.tiled
         ]
         matrices = math.prod(node.inputs[1].shape[:-2]) if node.op == "MatMul" else 1
-        for grid in inherited:
-            if grid.batch * grid.tokens == rows and matrices in (1, grid.batch):
+        fitting = (g for g in inherited if g.batch * g.tokens == rows and matrices in (1, g.batch))
+        if grid := next(fitting, None):
+            if node.op == "StridedSlice" and self._is_integer_multiplier(node.output):
+                return None  # Dropping the padding once, before the heads part, costs less.
+            if node.op not in ("FullyConnected", "MatMul"):
                 return grid
-        if node not in self.leaders or node.op == "Reshape" or (len(shape) == 4 and shape[1] > 1):
+            batch = grid.batch
+        elif node not in self.leaders or node.op == "Reshape" or (len(shape) == 4 and shape[1] > 1):
             return None
-        batch = shape[0] if matrices > 1 or (len(shape) > 2 and shape[-2] >= 64) else 1
-        tokens = rows // batch
-        if tokens < _FEWEST_TOKENS:
+        else:
+            batch = shape[0] if matrices > 1 or (len(shape) > 2 and shape[-2] >= 64) else 1
+        if (tokens := rows // batch) < _FEWEST_TOKENS:
             return None
-        height = self.heights(tokens)
-        return Grid(batch, tokens, height, -(-tokens // height))
+        height = min(self.height or _best_height(tokens), tokens)
+        width = -(-tokens // height)
+        if node.op == "MatMul" and _is_short_8_bit(node) and height % 4 == 0:
+            height, width = 4, width * height // 4
+        return Grid(batch, tokens, height, width)
+
+    def _is_integer_multiplier(self, tensor: Tensor) -> bool:
+        return bool(tensor.encoding) and all(
+            self._is_integer_multiplier(node.output)
+            if node.op == "Reshape"
+            else node.op == "MatMul" and node.inputs[0] is not tensor
+            for node in self.consumers[tensor]
+        )
 
     def plain(self, tensor: Tensor) -> Tensor:
         if tensor not in self.tiled:
@@ -102,8 +131,10 @@ class _Tiler:
     def image(self, tensor: Tensor, grid: Grid, shape: Shape) -> Tensor:
         """The tensor on the grid. `shape` is that of the result, to which it broadcasts."""
         g = self.g
-        if tensor in self.tiled and self.tiled[tensor][0] == grid:
-            return self.tiled[tensor][1]
+        if tensor in self.tiled:
+            old, image = self.tiled[tensor]
+            if old[:2] == grid[:2] and old.height * old.width == grid.height * grid.width:
+                return g.value(image).reshape(grid.batch, grid.height, grid.width, -1).stored()
         rows = g.value(self.plain(tensor)).expand(*shape[:-1], tensor.shape[-1])
         rows = rows.reshape(grid.batch, 1, grid.tokens, -1).compact()
         if rows.shape[2] == 1:
@@ -145,8 +176,8 @@ class _Tiler:
         self.tiled[node.output] = grid, result
 
 
-def tile_tokens(graph: Graph, heights: Heights) -> None:
-    tiler = _Tiler(graph, heights)
+def tile_tokens(graph: Graph, height: int | None = None) -> None:
+    tiler = _Tiler(graph, height)
     for node in graph.nodes:
         tiler.add(node)
     graph.nodes = tiler.g.nodes

@@ -17,21 +17,19 @@ class Tuning:
     tile_height: int | None = None
     """The height of the image that tokens are laid out as. 0 for none; None to go by their count."""
 
-    def _height(self, tokens: int) -> int:
-        return min(self.tile_height or 8, tokens)
-
     def apply(self, graph: Graph) -> None:
         if self.deep_stem:
             apply(graph, stem.fold_stride_into_depth)
         if self.split_heads:
             apply(graph, heads.split_heads)
+            apply(graph, cleanup.follow_layout)
             apply(graph, cleanup.merge_views)
         if self.tile_height != 0:
-            tiling.tile_tokens(graph, self._height)
+            tiling.tile_tokens(graph, self.tile_height)
             apply(graph, cleanup.merge_views)
 
 
-def tunings(graph: Graph) -> list[Tuning]:
+def alternatives(graph: Graph) -> list[Tuning]:
     """The choices that can make a difference to this graph, the default first."""
     ops = {node.op for node in graph.nodes}
     stems = (True, False) if "Conv2d" in ops else (True,)

@@ -72,12 +72,9 @@ class _Outline:
             node.meta["val"] = call(node, lambda source: source.meta["val"])
         return node
 
-    def _adapted(self, node: Node, shape: tuple[int, ...], dtype: torch.dtype) -> Node:
-        if node.meta["val"].dtype != dtype:
-            node = self._add(aten._to_copy.default, node, dtype=dtype)
-        if tuple(node.meta["val"].shape) != shape and node.meta["val"].dim() and shape:
-            node = self._add(aten.view_copy.default, node, list(shape))
-        return node
+    def _as_type(self, node: Node, dtype: torch.dtype) -> Node:
+        is_right = node.meta["val"].dtype == dtype
+        return node if is_right else self._add(aten._to_copy.default, node, dtype=dtype)
 
     def _call(self, part: Partition) -> None:
         assert part.compiled
@@ -90,7 +87,7 @@ class _Outline:
             ):  # Integer inputs were asked for.
                 self.copies[node].meta["val"] = node.meta["val"].to(torch_dtype(tensor.dtype))
         inputs = [
-            self._adapted(self._copy_of(node), tensor.shape, torch_dtype(tensor.dtype))
+            self._as_type(self._copy_of(node), torch_dtype(tensor.dtype))
             for node, tensor in zip(part.inputs, part.finished.inputs, strict=True)
         ]
         fakes = [node.meta["val"] for node in part.outputs]
@@ -98,7 +95,7 @@ class _Outline:
             self.method,
             [tensor.name for tensor in part.finished.inputs],
             [
-                (tensor.shape if fake.dim() else (), tensor.dtype.name)
+                (tuple(fake.shape), tensor.dtype.name)
                 for tensor, fake in zip(part.finished.outputs, fakes, strict=True)
             ],
             self.spec,
@@ -111,7 +108,7 @@ class _Outline:
             dtype = (
                 result.meta["val"].dtype if part.finished.outputs[index].encoding else fake.dtype
             )
-            self.copies[node] = self._adapted(result, tuple(fake.shape), dtype)
+            self.copies[node] = self._as_type(result, dtype)
 
     def export(self) -> ExportedProgram:
         return self.plan.program.export(self.graph, self.constants)

@@ -1,4 +1,4 @@
-"""Predicts accuracy by running a finished graph in PyTorch, rounded as HTP will round it."""
+"""Runs a finished graph in PyTorch, rounded as HTP will round it."""
 
 from collections.abc import Sequence
 
@@ -10,22 +10,27 @@ from hexport.backend.ir import FLOAT, HALF, HALF_MAX, Graph, Node, Tensor
 from hexport.backend.kinds import MOVES
 
 
-def rounded(x: torch.Tensor, encoding: Encoding) -> torch.Tensor:
+def rounded(x: torch.Tensor, encoding: Encoding | None) -> torch.Tensor:
+    """To the encoding's steps, or to fp16."""
+    if encoding is None:
+        return x.clamp(-HALF_MAX, HALF_MAX).half().float()
     low, high = (limit - encoding.zero_point for limit in encoding.limits)
     return (x * (1 / encoding.scale)).round_().clamp_(low, high).mul_(encoding.scale)
 
 
 class Simulator:
-    def __init__(self, finished: Graph, real: Graph) -> None:
-        """It takes and gives tensors as `real`, the graph before quantization, does."""
-        integer_ends = {t.name for t in (*real.inputs, *real.outputs) if t.dtype != FLOAT}
+    def __init__(self, finished: Graph, original: Graph | None = None) -> None:
+        """It takes and gives real numbers, except where `original` has integers at its ends."""
+        ends = (*original.inputs, *original.outputs) if original else ()
+        integer_ends = {tensor.name for tensor in ends if tensor.dtype != FLOAT}
         self._graph = finished.copy()
         self._stored: dict[Tensor, Encoding | None] = {}
         for tensor in self._graph.tensors():
             if tensor.name in integer_ends or not (tensor.encoding or tensor.dtype == HALF):
                 continue
             if tensor.data is None:
-                self._stored[tensor] = tensor.encoding  # type: ignore[assignment]
+                assert tensor.encoding is None or isinstance(tensor.encoding, Encoding)
+                self._stored[tensor] = tensor.encoding
             elif tensor.encoding:
                 tensor.data = tensor.encoding.dequantize(tensor.data)
             else:
@@ -35,12 +40,7 @@ class Simulator:
     def _step(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         first, *others = reference.evaluate(node, inputs)
         if node.output in self._stored and node.op not in MOVES:
-            encoding = self._stored[node.output]
-            first = (
-                rounded(first, encoding)
-                if encoding
-                else first.clamp(-HALF_MAX, HALF_MAX).half().float()
-            )
+            first = rounded(first, self._stored[node.output])
         return [first, *others]
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
