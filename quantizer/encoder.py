@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import torch
 
+from hexport.backend import half
 from hexport.backend.encoding import ChannelEncoding
 from hexport.backend.ir import Graph, Node, Tensor
-from hexport.backend.kinds import CHANNEL_AXES, MASK_CARRIERS, MOVES
+from hexport.backend.kinds import ADD, CHANNEL_AXES, MASK_CARRIERS, MOVES
 from hexport.backend.reference import as_torch
 from hexport.quantizer import rounding
+from hexport.quantizer.ranges import SoftmaxRange
 from hexport.quantizer.schemes import Scheme
 from hexport.quantizer.statistics import Moments, Statistics
 
@@ -79,19 +81,19 @@ class Encoder:
     def encode(self, statistics: Statistics, scheme_of: Callable[[str], Scheme]) -> Graph:
         """A copy of the calibrated graph, node for node. `scheme_of` takes a node's origin."""
         source, readers = statistics.graph, statistics.consumers
-        graph, masks = source.copy(), _mask_paths(source)
+        graph, masks = source.copy(), _masks(source, statistics)
         wanted: dict[Node, int] = {}
         for original, node in zip(source.nodes[::-1], graph.nodes[::-1], strict=True):
             result = original.output
             read_as = max((wanted[user] for user in readers[result]), default=0)
             own = (node.origin and scheme_of(node.origin).activation_bits) or 0
             if node.op in MOVES or node.op == "Cast":  # It has no precision but its readers'.
-                wanted[original] = own if result.name else read_as
+                wanted[original] = 0 if node.delicate else own if result.name else read_as
             else:
                 wanted[original] = 0 if node.delicate else own
             node.delicate = not wanted[original]
             seen, bits = statistics.ranges.get(result), wanted[original] or read_as
-            if seen and bits and not (result in masks and seen.holds_mask):
+            if seen and bits and result not in masks:
                 # HTP needs a 16-bit second factor symmetric, and writing it so saves a conversion.
                 symmetric = bits > 8 and any(_products(result, readers))
                 node.output.encoding = seen.encoding(bits, symmetric)
@@ -116,13 +118,25 @@ def narrow_factors(graph: Graph, statistics: Statistics, scheme_of: Callable[[st
     graph.nodes = nodes
 
 
-def _mask_paths(graph: Graph) -> set[Tensor]:
-    """The tensors through which a mask could reach a softmax."""
-    found: set[Tensor] = set()
+def _masks(graph: Graph, statistics: Statistics) -> set[Tensor]:
+    """What masks attention scores gets no range: calibration may have seen nothing masked."""
+    scores: set[Tensor] = set()
+    for node in graph.nodes:
+        if node.op == "MatMul" or (node.op in MASK_CARRIERS | {"Tanh"} and not scores.isdisjoint(node.inputs)):
+            scores.add(node.output)
+    to_softmax: set[Tensor] = set()
+    masks: set[Tensor] = set()
     for node in reversed(graph.nodes):
-        if node.op == "Softmax" or (node.op in MASK_CARRIERS and node.output in found):
-            found.update(node.inputs)
-    return found
+        if node.op == "Softmax" or (node.op in MASK_CARRIERS and node.output in to_softmax):
+            to_softmax.update(node.inputs)
+            if node.output in masks or (node.op == ADD and node.output in scores):
+                masks.update(set(node.inputs) - scores)
+    huge = half.mask_tensors(graph)
+    for tensor in to_softmax.intersection(statistics.ranges):
+        seen = statistics.ranges[tensor]
+        if not isinstance(seen, SoftmaxRange) and (seen.holds_mask or tensor in huge):
+            masks.add(tensor)
+    return masks
 
 
 def _products(tensor: Tensor, readers: dict[Tensor, list[Node]]) -> Iterator[Node | None]:

@@ -78,9 +78,6 @@ class Equalizer:
             # A channel that was quiet in a few samples may not stay so, so none is raised far.
             activations = np.maximum(activations, np.median(activations[activations > 0]) / 4)
             columns = np.maximum(columns, columns.max() / 256)
-            import os
-
-            _STRENGTH = float(os.environ.get("EQ", 0.5))
             factors = activations**_STRENGTH / columns ** (1 - _STRENGTH)
             factors = np.clip(factors / np.median(factors), 1 / _WIDEST_RATIO, _WIDEST_RATIO)
             _, weight, bias = link.writer.inputs

@@ -58,11 +58,11 @@ class Session:
     def _observe(self, part: Partition, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         return reference.run(part.graph, inputs, self.statistics[part])
 
-    def calibrate(self) -> None:
+    def calibrate(self, equalize: bool) -> None:
         if all(partition in self.statistics for partition in self.partitions):
             return
-        import os
-        if len(self.plans) == 1 and os.environ.get("EQ")!="0":  # Methods would each scale their shared weights their own way.
+        # Methods would each scale their shared weights in their own way.
+        if equalize and len(self.plans) == 1:
             self._equalize()
         self.statistics = {part: Statistics(part.graph) for part in self.partitions}
         state: dict[int, torch.Tensor] = {}

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from hexport.backend import reference
-from hexport.backend.ir import FLOAT, Graph, Node, Tensor
+from hexport.backend.ir import BOOL, FLOAT, Graph, Node, Tensor
 from hexport.backend.kinds import CHANNEL_AXES, CLAMPS, MOVES
 from hexport.quantizer.ranges import Range, SoftmaxRange
 
@@ -81,6 +81,8 @@ class Statistics:
                 self.ranges[result] = SoftmaxRange()
             elif not shares and not is_clamped:
                 self.ranges[result] = Range()
+                if node.op == "Cast" and node.inputs[0].dtype == BOOL:  # Even if always false so far.
+                    self.ranges[result].observe(torch.ones(1))
 
     def _feeds_only_softmax(self, tensor: Tensor) -> bool:
         users = self.consumers[tensor]

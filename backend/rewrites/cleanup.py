@@ -1,7 +1,7 @@
 """Removes what only the walk needed: marks of encodings, and chains of views."""
 
 from hexport.backend.ir import FLOAT, Node, Tensor
-from hexport.backend.kinds import ADD, MULTIPLY, VIEWS
+from hexport.backend.kinds import SELECT, VIEWS
 from hexport.backend.rewrites.engine import Rewriter
 from hexport.backend.value import Value
 
@@ -32,12 +32,12 @@ def merge_views(g: Rewriter, node: Node) -> Tensor | None:
 
 
 def follow_layout(g: Rewriter, node: Node) -> Value | None:
-    """Transpose(x) * y  =>  Transpose(x * y'), so that the transposes around it can cancel."""
-    if node.op not in (ADD, MULTIPLY) or node.inputs[0].shape != node.output.shape:
+    """where(c, 0, Transpose(x))  =>  Transpose(where(c', 0, x)), so that transposes can cancel."""
+    if node.op != SELECT or node.inputs[2].shape != node.output.shape:
         return None
-    x = g.view(node.inputs[0], sole=True)
-    if x.layout.is_dense or x.layout.repeats or node.inputs[1].size > node.output.shape[-2]:
+    condition, filler, x = *map(g.value, node.inputs[:2]), g.view(node.inputs[2], sole=True)
+    if x.layout.is_dense or x.layout.repeats or condition.shape[-1] > 1 or filler.size > 1:
         return None
-    result = g.map(node.op, x, g.value(node.inputs[1]))
+    result = g.where(condition, filler, x)
     result.tensor.encoding = node.output.encoding
     return result

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from hexport.backend.ir import FLOAT, Node, Tensor
+from hexport.backend.ir import Node, Tensor
 from hexport.backend.kinds import ADD, SELECT
 from hexport.backend.rewrites.engine import Rewriter
 from hexport.backend.value import Value
@@ -31,7 +31,7 @@ def add_mask(g: Rewriter, node: Node) -> Tensor | None:
 
 
 def zero_rows_after_product(g: Rewriter, node: Node) -> Value | None:
-    """where(empty_rows, 0, weights) @ values  =>  (weights @ values) * ~empty_rows"""
+    """where(empty_rows, 0, weights) @ values  =>  where(empty_rows, 0, weights @ values)"""
     if node.op != "MatMul" or node.params["transpose_in0"]:
         return None
     weights = g.view(node.inputs[0], sole=True)
@@ -44,6 +44,6 @@ def zero_rows_after_product(g: Rewriter, node: Node) -> Value | None:
         return None
     source.encoding = source.encoding or select.output.encoding
     product = g.again(node, replace(weights, tensor=source).stored(), node.inputs[1])
-    result = g.value(product).reshape(*source.shape[:-1], -1) * (~empty).to(FLOAT)
+    result = g.where(empty, 0.0, g.value(product).reshape(*source.shape[:-1], -1))
     result.tensor.encoding = node.output.encoding
     return result

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from hexport.backend.encoding import ChannelEncoding
 from hexport.backend.ir import Graph, Node, Shape, Tensor
-from hexport.backend.kinds import ADD, ELEMENTWISE, MULTIPLY
+from hexport.backend.kinds import ADD, ELEMENTWISE, MULTIPLY, SELECT
 from hexport.backend.rewrites.engine import Rewriter
 from hexport.backend.value import Value
 
@@ -76,7 +76,7 @@ class _Tiler:
         """The nodes that are worth starting an image for."""
         read: set[Tensor] = set()
         for node in reversed(graph.nodes):
-            feeds_leader = node.output in read and node.op in (ADD, MULTIPLY, "Reshape")
+            feeds_leader = node.output in read and node.op in (ADD, MULTIPLY, SELECT, "Reshape")
             if (node.op in _LEADERS or feeds_leader) and _along_last_axis(node):
                 self.leaders.add(node)
                 read.update(

@@ -239,7 +239,8 @@ class Job:
     def _quantize(self) -> None:
         if not self.session:
             return
-        self.session.calibrate()
+        # With 16-bit activations and 8-bit weights, equalization was measured to gain nothing.
+        self.session.calibrate(any(s.activation_bits == 8 or s.weight_bits == 4 for s in self.recipe.schemes))
         if self.request.is_auto:
             target = self.request.threshold
             self.recipe = auto.search(
