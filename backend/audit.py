@@ -27,13 +27,20 @@ _AGREES_DB, _WRONG_DB = 25, 18
 def _work(node: Node) -> float:
     """Roughly, in multiplications."""
     if node.op in CHANNEL_AXES:
-        return node.output.size * node.inputs[1].size / node.output.shape[-1] + node.inputs[1].size * 16
+        return (
+            node.output.size * node.inputs[1].size / node.output.shape[-1]
+            + node.inputs[1].size * 16
+        )
     return node.output.size * (node.inputs[0].shape[-1] if node.op == "MatMul" else 16)
 
 
 def is_affordable(graph: Graph) -> bool:
     known = all(node.op in reference.KERNELS for node in graph.nodes)
-    return is_emulated() and known and sum(map(_work, graph.nodes)) + graph.weight_bytes <= _SMALL_GRAPH
+    return (
+        is_emulated()
+        and known
+        and sum(map(_work, graph.nodes)) + graph.weight_bytes <= _SMALL_GRAPH
+    )
 
 
 def unusual_parts(graph: Graph) -> list[Graph]:
@@ -55,7 +62,9 @@ def _noise(tensor: Tensor) -> torch.Tensor:
     return torch.rand(tensor.shape, generator=torch.Generator().manual_seed(0)) * (high - low) + low
 
 
-def agreement(graph: Graph, binary: bytearray, name: str, inputs: Sequence[torch.Tensor] | None) -> float:
+def agreement(
+    graph: Graph, binary: bytearray, name: str, inputs: Sequence[torch.Tensor] | None
+) -> float:
     """In dB, between the emulator and what the graph should give."""
     reals, arrays = [], {}
     for tensor, x in zip(graph.inputs, inputs or map(_noise, graph.inputs), strict=True):
@@ -65,10 +74,14 @@ def agreement(graph: Graph, binary: bytearray, name: str, inputs: Sequence[torch
         arrays[tensor.name] = stored = stored.astype(tensor.dtype)
         reals.append(_real(stored, tensor))
     try:
+        expected = Simulator(graph)(reals)
+    except (RuntimeError, IndexError):  # Made-up integers can be a zero divisor.
+        return math.inf
+    try:
         results = worker.call(context.run_once, binary, name, arrays)
     except QnnError:
         return -math.inf
-    pairs = zip(Simulator(graph)(reals), map(_real, results, graph.outputs), graph.outputs, strict=True)
+    pairs = zip(expected, map(_real, results, graph.outputs), graph.outputs, strict=True)
     return min(_agreement(*pair) for pair in pairs)
 
 
@@ -100,5 +113,7 @@ def culprit(graph: Graph, agreement_after: Callable[[int], float]) -> int | None
         else:
             bad = middle
     node = graph.nodes[good]
-    amplifies = node.op in DISCONTINUOUS and any(t.dtype.kind == "f" or t.encoding for t in node.inputs)
+    amplifies = node.op in DISCONTINUOUS and any(
+        t.dtype.kind == "f" or t.encoding for t in node.inputs
+    )
     return good if before >= _AGREES_DB and not amplifies else None

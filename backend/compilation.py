@@ -174,20 +174,30 @@ def _compile_or_blame(graph: Graph, options: Options) -> None:
 
     source, copy = Tensor((1,), FLOAT, name="input_0"), Tensor((1,), FLOAT, name="output_0")
     if has_fp16(options.target):  # If nothing compiles, the library is at fault and not a node.
-        compile_graphs({"forward": Graph([source], [copy], [Node("Reshape", [source], [copy])])}, options)
+        compile_graphs(
+            {"forward": Graph([source], [copy], [Node("Reshape", [source], [copy])])}, options
+        )
     failure = functools.cache(failure)
     counts = range(1, len(graph.nodes) + 1)
     index = bisect.bisect_left(counts, True, key=lambda count: failure(count) is not None)
     if index < len(counts):
         guilty = graph.nodes[index]
-        raise _blame(graph, guilty, f"Qualcomm's compiler failed on its {guilty.op}: {failure(index + 1)}")
+        raise _blame(
+            graph, guilty, f"Qualcomm's compiler failed on its {guilty.op}: {failure(index + 1)}"
+        )
 
 
-def _audit(graph: Graph, options: Options, inputs: Examples, compiled: tuple[str, Compiled] | None) -> None:
+def _audit(
+    graph: Graph, options: Options, inputs: Examples, compiled: tuple[str, Compiled] | None
+) -> None:
     def agreement_after(count: int) -> float:
         part = graph if count == len(graph.nodes) else _prefix(graph, count)
         try:
-            name, built = compiled if compiled and part is graph else ("part", compile_graphs({"part": part}, options))
+            name, built = (
+                compiled
+                if compiled and part is graph
+                else ("part", compile_graphs({"part": part}, options))
+            )
         except QnnError:
             return math.inf
         return audit.agreement(part, built.binary, name, inputs)
@@ -198,13 +208,19 @@ def _audit(graph: Graph, options: Options, inputs: Examples, compiled: tuple[str
 
 
 def _attempt(
-    graphs: dict[str, Graph], tunings: Sequence[Tuning | None], options: Options, examples: Mapping[str, Examples], cache: Cache | None
+    graphs: dict[str, Graph],
+    tunings: Sequence[Tuning | None],
+    options: Options,
+    examples: Mapping[str, Examples],
+    cache: Cache | None,
 ) -> tuple[dict[str, Graph], Compiled]:
     finished = {}
     for (name, graph), tuning in zip(graphs.items(), tunings, strict=True):
         with RefusedError.within(name):
             finished[name] = finish(graph, options, tuning)
-            for part in [] if audit.is_affordable(finished[name]) else audit.unusual_parts(finished[name]):
+            for part in (
+                [] if audit.is_affordable(finished[name]) else audit.unusual_parts(finished[name])
+            ):
                 _audit(part, options, None, None)
     try:
         compiled = compile_graphs(finished, options, cache)
@@ -221,7 +237,10 @@ def _attempt(
 
 
 def build(
-    graphs: dict[str, Graph], options: Options, examples: Mapping[str, Examples], cache: Cache | None = None
+    graphs: dict[str, Graph],
+    options: Options,
+    examples: Mapping[str, Examples],
+    cache: Cache | None = None,
 ) -> tuple[dict[str, Graph], Compiled]:
     """Compile graphs into one context. Returns their finished forms too.
 

@@ -17,6 +17,11 @@ from hexport.backend.registry import LOWERINGS, Role, aten, lowering_of, target_
 from hexport.backend.selection import UNIT, unit_of
 
 _LARGE_TABLE = 1 << 20
+_DRAW_LIKE = {
+    aten.rand_like.default: aten.rand.default,
+    aten.randn_like.default: aten.randn.default,
+}
+"""ExecuTorch has kernels only for the second of each pair."""
 _CHECKS = (aten._assert_tensor_metadata.default, aten._assert_async.msg, aten._assert_async.default)
 _SCOPES = (
     torch.ops.higher_order.wrap_with_set_grad_enabled,
@@ -33,6 +38,13 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
     return table
 
 
+def is_irreducible(op: Any) -> bool:
+    """Whether ExecuTorch can neither keep the operator nor decompose it, as with erfc."""
+    is_copy = op.overloadpacket.__name__.endswith("_copy") or op.is_view
+    known = torch.Tag.core in op.tags or op in _decompositions() or op._can_decompose()
+    return op.namespace == "aten" and not known and not is_copy
+
+
 def _trace(node: Node) -> Graph | None:
     """The node in smaller operators, or None if PyTorch cannot spell it out."""
     sources, table = node.all_input_nodes, _decompositions()
@@ -46,7 +58,12 @@ def _trace(node: Node) -> Graph | None:
     wanted = {op: rule for op, rule in table.items() if op not in LOWERINGS}
     values = [source.meta["val"] for source in sources]
     try:
-        with torch.no_grad(), results_of(node)[0].fake_mode:  # type: ignore[attr-defined]
+        # With oneDNN on, an LSTM becomes an operator of oneDNN's.
+        with (
+            torch.no_grad(),
+            torch.backends.mkldnn.flags(False, None, None, None),
+            results_of(node)[0].fake_mode,
+        ):  # type: ignore[attr-defined]
             traced = make_fx(run, wanted)(*values)
             if any(map(mutates, traced.graph.nodes)):
                 traced = make_fx(torch.func.functionalize(traced), wanted)(*values)
@@ -166,6 +183,13 @@ def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program
     for node in reversed(graph.nodes):
         if node.target in _CHECKS:
             graph.erase_node(node)
+        elif node.target in _DRAW_LIKE and is_static(node):
+            fake = node.meta["val"]
+            node.target, node.args, node.kwargs = (
+                _DRAW_LIKE[node.target],
+                (list(fake.shape),),
+                {"dtype": fake.dtype},
+            )
     if not remove_mutation(graph):
         functional = exported.run_decompositions({})
         if not any(map(mutates, functional.graph.nodes)):

@@ -108,7 +108,8 @@ def _compile(programs: dict[str, ExportedProgram], options: Options) -> dict[str
         drafts = {method: _graph_of(program) for method, program in programs.items()}
         cache = next(iter(drafts.values()))[1]
         finished, compiled = compilation.build(
-            {m: g for m, (g, _) in drafts.items()}, options, {}, cache)
+            {m: g for m, (g, _) in drafts.items()}, options, {}, cache
+        )
     except RefusedError as error:
         raise LoweringError(
             f"HTP cannot run the whole program: {error}. "

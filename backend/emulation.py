@@ -19,7 +19,10 @@ def run_finished(
 ) -> list[torch.Tensor]:
     binary = compilation.compile_graphs({"forward": graph}, options).binary
     arrays = {tensor.name: x.numpy() for tensor, x in zip(graph.inputs, inputs, strict=True)}
-    return [torch.from_numpy(result) for result in worker.call(run_once, binary, "forward", arrays, timeout=_PATIENCE_SECONDS)]
+    return [
+        torch.from_numpy(result)
+        for result in worker.call(run_once, binary, "forward", arrays, timeout=_PATIENCE_SECONDS)
+    ]
 
 
 def emulate(node: Node, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -22,14 +22,22 @@ def read(source: PathLike | Bytes, limit: int = MAX_FILE_BYTES) -> Bytes:
     return path.read_bytes()
 
 
+def is_zip(data: Bytes) -> bool:
+    return bytes(data[:4]) == b"PK\x03\x04"
+
+
+def require_folder_of(path: PathLike) -> None:
+    if not (folder := Path(path).resolve().parent).is_dir():
+        raise InvalidInputError(f"Cannot write {path}: there is no folder {folder}.")
+
+
 def write(path: PathLike, data: Bytes) -> None:
     """All or nothing: after an interrupt or a full disk, the old file is still whole."""
     target = Path(path).resolve()
     if target.exists() and not target.is_file():  # A device or a pipe cannot be replaced.
         target.write_bytes(data)
         return
-    if not target.parent.is_dir():
-        raise InvalidInputError(f"Cannot write {path}: there is no folder {target.parent}.")
+    require_folder_of(path)
     temporary = target.with_name(f".hexport-{secrets.token_hex(8)}")
     try:
         with temporary.open("xb") as file:

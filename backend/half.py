@@ -20,6 +20,7 @@ from hexport.backend.kinds import (
     MASK_CARRIERS,
     MOVES,
     MULTIPLY,
+    PERIODIC,
     STEPS,
 )
 from hexport.backend.precision import to_half
@@ -30,7 +31,6 @@ _SMALLEST_PRECISE = 2.0**-14
 _WIDEST_ANGLE = 64
 _GOOD_ENOUGH_DB = 30
 
-_PERIODIC = {"ElementWiseSin", "ElementWiseCos"}
 _CHEAP = ELEMENTWISE | MOVES | {"Concat", "CumulativeSum"}
 _FORGET_MASKS = (
     COMPARISONS
@@ -104,7 +104,7 @@ def _inexact_integers(graph: Graph) -> dict[str, str]:
             small = any(
                 t.data is not None and abs(t.data).max() < _EXACT_INTEGERS for t in node.inputs
             )
-            if node.op in STEPS or node.op in _PERIODIC or (node.op in COMPARISONS and not small):
+            if node.op in STEPS or node.op in PERIODIC or (node.op in COMPARISONS and not small):
                 guilty += _chain(graph, node)[0]
         if node.op in _CHEAP and node.output.dtype != BOOL:
             unbounded.update(node.outputs)
@@ -144,7 +144,9 @@ class _Trial:
         if node.op in _MAGNIFY_SMALL and (inputs[-1].abs() < _SMALLEST_PRECISE).any():
             self.lost.add(node.inputs[-1])
         # A whole division corrects its rounding with comparisons, which are steps too.
-        if node.op in STEPS or (node.op in COMPARISONS and any(s.origin == node.origin for s in self.steps)):
+        if node.op in STEPS or (
+            node.op in COMPARISONS and any(s.origin == node.origin for s in self.steps)
+        ):
             self.steps[node] = result
         return results
 
@@ -190,7 +192,7 @@ def try_out(
     outputs, peaks = reference.run(graph, inputs, exact), exact.peaks
     reasons = {}
     for node in graph.nodes:
-        if node.op in _PERIODIC and peaks.get(node.inputs[0], 0) > _WIDEST_ANGLE:
+        if node.op in PERIODIC and peaks.get(node.inputs[0], 0) > _WIDEST_ANGLE:
             reasons |= _blame(
                 graph, _chain(graph, node)[0], "fp16 is too coarse for angles this large"
             )

@@ -23,6 +23,7 @@ ELEMENTWISE = (
     | _elementwise("Add Subtract Multiply Divide Maximum Minimum Power Select")
     | {"Prelu"}
 )
+PERIODIC = _elementwise("Sin Cos")
 STEPS = _elementwise("Floor Ceil Round")
 DISCONTINUOUS = STEPS | COMPARISONS | {"ElementWiseSign", "Argmax", "Argmin", "TopK", "GridSample"}
 """The least rounding in an input can change the result altogether."""

@@ -21,13 +21,6 @@ from hexport.backend.reference import as_torch
 Validator = Callable[[Node], str | None]
 Wanted = list[AnyEncoding | None]
 
-_SAFE_DOMAINS = {
-    "ElementWiseExp": (-18.0, 11.08),
-    "ElementWiseLog": (HALF_TINY, HALF_MAX),
-    "ElementWiseAtan": (-4096.0, 4096.0),
-}
-"""Outside these, HTP's fp16 kernels return rubbish: exp(-300) is NaN, and log(0) is -7.6."""
-
 
 def to_half(real: Any) -> Any:
     """Masks become the most negative finite number, and epsilons the smallest positive one."""
@@ -158,12 +151,6 @@ class _Assigner:
             )
             self.convert(node, moved, outputs[0])
         else:
-            if node.op in _SAFE_DOMAINS and not result:
-                low, high = _SAFE_DOMAINS[node.op]
-                held = [_stored(node.output, None)]
-                inputs = [
-                    self.emit(node, "ReluMinMax", inputs, held, min_value=low, max_value=high)
-                ]
             self.emit(node, node.op, inputs, outputs, **node.params)
         self.made.update(zip(node.outputs, outputs, strict=True))
 
@@ -183,7 +170,11 @@ class _Assigner:
             stays_half = made.dtype == HALF or (node.delicate and not made.encoding)
             if isinstance(shared, Encoding) and shared.bits in (8, 16) and not stays_half:
                 yield [shared, *unquantized[1:]], shared
-        elif node.op == "Concat" and len(found := set(map(self.encoding, node.inputs))) == 1 and all(found):
+        elif (
+            node.op == "Concat"
+            and len(found := set(map(self.encoding, node.inputs))) == 1
+            and all(found)
+        ):
             yield [*found] * len(node.inputs), found.pop()
         elif not node.delicate:
             yield from self.integer_choices(node)
@@ -204,7 +195,9 @@ class _Assigner:
         bits = result.bits if result else max(encoding.bits for encoding in read.values())
         result = _fixed_encoding(node.op, bits) or result
         same_width = {tensor: _widened(encoding, bits) for tensor, encoding in read.items()}
-        if node.op.startswith("Scatter") and result:  # These copy integers, whatever they stand for.
+        if (
+            node.op.startswith("Scatter") and result
+        ):  # These copy integers, whatever they stand for.
             yield [result if tensor.dtype == FLOAT else None for tensor in node.inputs], result
             return
         variants = [same_width]

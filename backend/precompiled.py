@@ -1,16 +1,16 @@
 """An operator that stands for a compiled context, so that one can be part of any PyTorch graph."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from hexport.backend.errors import LoweringError
+from hexport.backend.errors import HexportError, LoweringError
 from hexport.backend.program import Program
 from hexport.backend.qnn.context import open_blob
 from hexport.backend.registry import target_of
@@ -65,6 +65,27 @@ def is_call(node: Node) -> bool:
     return bool(target_of(node) == RUN_CONTEXT)
 
 
+def _renamed(binary: bytes, old: str, new: str) -> bytes:
+    """The stock runtime runs the graph that is named like the method, and QNN cannot rename one.
+
+    A name that is long enough can be overwritten in place. QNN then judges the result.
+    """
+    before, after = old.encode(), new.encode()
+    if len(after) <= len(before):
+        padded = after.ljust(len(before), b"\0") + b"\0"
+        counted = [len(name).to_bytes(4, "little") for name in (before, after)]
+        renamed = binary.replace(counted[0] + before + b"\0", counted[1] + padded).replace(
+            before + b"\0", padded
+        )
+        with contextlib.suppress(HexportError):
+            if new in open_blob(renamed).info.graphs:
+                return renamed
+    raise LoweringError(
+        f"The stock runtime runs the graph that is named like the method, and this context's is "
+        f"{old!r}. Lower it as that method: lower({{{old!r}: model}}, {{{old!r}: inputs}})."
+    )
+
+
 def found_in(exported: ExportedProgram, method: str) -> tuple[bytes, dict[str, Any]] | None:
     """The bytes and debug handles for a partition that is one such call."""
     node = next(filter(is_call, exported.graph.nodes), None)
@@ -78,10 +99,8 @@ def found_in(exported: ExportedProgram, method: str) -> tuple[bytes, dict[str, A
         raise LoweringError(
             "A compiled context needs distinct inputs, and each of its outputs must be used."
         )
-    if call.graph != method:
-        raise LoweringError(
-            f"The stock runtime runs the graph that is named like the method, and this context's "
-            f"is {call.graph!r}. Lower it as that method: lower({{{call.graph!r}: model}}, ...)."
-        )
+    data = stored.tobytes()
+    if not blob.is_wrapped(data):  # A user's binary. Each use needs a signature of its own.
+        data = blob.wrap(data if call.graph == method else _renamed(data, call.graph, method))
     handles = {name: tuple(numbers) for name, numbers in call.debug_handles.items()}
-    return np.asarray(stored).tobytes(), handles
+    return data, handles

@@ -14,6 +14,7 @@ from torch.export.graph_signature import (
     InputKind,
     InputSpec,
     OutputKind,
+    OutputSpec,
     TensorArgument,
 )
 from torch.fx import Node
@@ -178,6 +179,14 @@ class Program:
         placeholders = self.graph.find_nodes(op="placeholder")
         return [node for node in placeholders if self._specs[node].kind == InputKind.USER_INPUT]
 
+    @property
+    def outputs(self) -> list[tuple[OutputSpec, Any]]:
+        """New values of buffers and inputs, then the user's outputs. Each is a node or a literal."""
+        results = tree_leaves(
+            self.graph.output_node().args[0], lambda item: not isinstance(item, tuple | list)
+        )
+        return list(zip(self.exported.graph_signature.output_specs, results, strict=True))
+
     def initial_state(self) -> dict[Node, tuple[str, torch.Tensor]]:
         """The buffers that the program changes, named and as they are before its first call."""
         placeholders = self.graph.find_nodes(op="placeholder")
@@ -192,12 +201,7 @@ class Program:
         for node in self.graph.nodes:
             if is_random(node) or not random.isdisjoint(node.all_input_nodes):
                 random.add(node)
-        results = zip(
-            self.exported.graph_signature.output_specs,
-            self.graph.output_node().args[0],
-            strict=True,
-        )  # type: ignore[arg-type]
-        given = [result for spec, result in results if spec.kind == OutputKind.USER_OUTPUT]
+        given = [result for spec, result in self.outputs if spec.kind == OutputKind.USER_OUTPUT]
         return {position for position, result in enumerate(given) if result in random}
 
     def example_inputs(self) -> list[Any] | None:

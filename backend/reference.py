@@ -16,7 +16,6 @@ Kernel = Callable[..., Any]
 Hook = Callable[[Node, list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
-
 def as_torch(data: Array) -> torch.Tensor:
     """A view of the data, which must not be written to."""
     if data.flags.writeable:

@@ -69,3 +69,9 @@ def find_soc(soc: str | Soc) -> Soc:
         f"Unknown SoC {soc!r}. {hint}The known ones are {', '.join(s.name for s in SOCS)}. "
         "Describe any other with hexport.Soc(name, id, arch, vtcm_mb)."
     )
+
+
+def soc_by_id(number: int, arch: int, vtcm_mb: int) -> Soc:
+    """The chip that a file describes, by its name if it has one."""
+    known = (s for s in SOCS if (s.id, s.arch) == (number, arch) and vtcm_mb <= s.vtcm_mb)
+    return next(known, Soc(f"SoC {number}", number, arch, vtcm_mb))

@@ -11,7 +11,7 @@ from flatbuffers.number_types import BoolFlags, Int32Flags
 
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.flatbuffer import DAMAGE, Table
-from hexport.backend.socs import DEFAULT_SOC, SOCS, Soc, find_soc
+from hexport.backend.socs import DEFAULT_SOC, Soc, find_soc, soc_by_id
 
 if TYPE_CHECKING:
     from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -138,10 +138,7 @@ class Options:
         chip, htp = root.required(0), root.required(1).required(1)
         number, core = chip.number(0), chip.required(1)
         arch, vtcm_mb = core.number(0), core.number(1)
-        known = (soc for soc in SOCS if (soc.id, soc.arch) == (number, arch))
-        soc = next(known, None)
-        if soc is None or vtcm_mb > soc.vtcm_mb:
-            soc = Soc(f"SoC {number}", number, arch, vtcm_mb)
+        soc = soc_by_id(number, arch, vtcm_mb)
         return cls(
             soc,
             performance_mode=_CHOICES["performance_mode"][htp.number(1)],

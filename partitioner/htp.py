@@ -1,5 +1,6 @@
 """The partitioner for ExecuTorch's own pipeline."""
 
+import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -10,9 +11,9 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.export import ExportedProgram
 
 from hexport.backend import compilation, precompiled
-from hexport.backend.decompose import normalized
+from hexport.backend.decompose import is_irreducible, normalized
 from hexport.backend.delegate import BACKEND_ID, DRAFT, PORT, Draft
-from hexport.backend.program import Program
+from hexport.backend.program import Program, results_of
 from hexport.backend.qnn import worker
 from hexport.backend.registry import LOWERINGS, target_of
 from hexport.backend.selection import Selector
@@ -20,6 +21,11 @@ from hexport.backend.specs import KEY, Options
 from hexport.partitioner.plan import Fallback, Plan, settle
 
 _TAG = "delegation_tag"
+
+
+def _inputs_key(program: Program) -> tuple[Any, ...]:
+    fakes = [tensor for node in program.user_inputs for tensor in results_of(node)]
+    return tuple((str(fake.shape), fake.dtype) for fake in fakes)
 
 
 class PrecompiledPartitioner(Partitioner):  # type: ignore[misc]
@@ -50,34 +56,45 @@ class HtpPartitioner(PrecompiledPartitioner):
         self.strict = strict
         self.fallbacks: list[Fallback] = []
         self._examples: dict[tuple[Any, ...], list[Any] | None] = {}
-        self._cache = compilation.Cache()
-        self._whole: set[Any] = set()
+        self._whole = weakref.WeakKeyDictionary[ExportedProgram, list[Any]]()
         worker.start()
 
+    def _examples_for(self, program: Program) -> list[Any] | None:
+        """ExecuTorch drops the example inputs on the way to `partition`, so they are kept here."""
+        key = _inputs_key(program)
+        self._examples[key] = self._examples.get(key) or program.example_inputs()
+        return self._examples[key]
+
     def _plan(self, program: Program, edge: bool) -> Plan:
-        # ExecuTorch drops the example inputs on the way to `partition`, so they are kept here.
-        key = tuple(f"{node.name}{node.meta.get('val')}" for node in program.user_inputs)
-        examples = self._examples[key] = self._examples.get(key) or program.example_inputs()
+        examples = self._examples_for(program)
         return Plan(program, self.options, self.keep_on_cpu, examples, edge, self.strict)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """Fold constants and drop checks, which ExecuTorch would trace many times over."""
-        self._examples.clear()
-        return normalized(exported_program, self.options.rewrites and not self.strict).export()
+        program = normalized(exported_program, self.options.rewrites and not self.strict)
+        slim = program.export()
+        self._examples.pop(_inputs_key(program), None)
+        self._examples_for(program)
+        return slim
 
-    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], None]:
+    def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Any]:
         """An operator may stay whole only if it is sure to be delegated: the CPU may lack it."""
-        present = {target_of(node) for node in ep.graph.nodes if node.op == "call_function"}
-        if any(isinstance(node.target, EdgeOpOverload) for node in ep.graph.nodes) or not present:
+        if ep.dialect == "EDGE" or any(
+            isinstance(n.target, EdgeOpOverload) for n in ep.graph.nodes
+        ):
             return [], None
-        whole = {
-            target for target in present if target in LOWERINGS and LOWERINGS[target].keep_whole
-        }
-        if whole:
-            plan = self._plan(Program(ep), edge=False)
-            plan.draft()
-            whole -= {target_of(node) for node in (*plan.reasons, *plan.program.encoded)}
-        return list(whole), None
+        if ep not in self._whole:
+            present = LOWERINGS.keys() & {target_of(node) for node in ep.graph.nodes}
+            whole = {op for op in present if LOWERINGS[op].keep_whole or is_irreducible(op)}
+            if whole:
+                plan = self._plan(Program(ep), edge=False)
+                plan.draft()
+                whole -= {target_of(node) for node in (*plan.reasons, *plan.program.encoded)}
+            self._whole[ep] = list(whole)
+        # Only given a filter does ExecuTorch let through an operator that it cannot decompose.
+        return self._whole[ep], (lambda node: True) if any(
+            map(is_irreducible, self._whole[ep])
+        ) else None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         plan, cache = self._plan(Program(exported_program), edge=True), compilation.Cache()
@@ -94,6 +111,8 @@ class HtpPartitioner(PrecompiledPartitioner):
             ends = ([node.name for node in side] for side in (part.inputs, part.outputs))
             inner = next((node for node in part.nodes if node not in part.outputs), part.nodes[0])
             inner.meta[DRAFT] = Draft(part.graph, *ends, cache)
+        for node in plan.program.initial_state():  # Else ExecuTorch leaves it uninitialized.
+            node.meta["et_init_buffer"] = True
         tag_constant_data(exported_program)
         tags |= super().partition(exported_program).partition_tags
         return PartitionResult(exported_program, tags)

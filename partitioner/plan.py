@@ -24,6 +24,8 @@ from hexport.partitioner.grouping import Partition, group
 
 INDEX_CAST = "casting the indices here spares the NPU from streaming the whole embedding table"
 
+State = dict[int, torch.Tensor]
+"""Each buffer that has been changed, by the address of the model's own."""
 RunPartition = Callable[[Partition, list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
@@ -135,7 +137,8 @@ class Plan:
         for part in self.partitions:
             try:
                 part.graph = translate(
-                    self.program, part.nodes, part.inputs, part.outputs, self.edge, finite)
+                    self.program, part.nodes, part.inputs, part.outputs, self.edge, finite
+                )
                 simplify(part.graph)
                 half.check(part.graph)
             except RefusedError as error:
@@ -159,21 +162,25 @@ class Plan:
             with contextlib.suppress(NotImplementedError):
                 self.run(self.examples, _try_out)
 
+    @classmethod
+    def on_cpu(cls, program: Program, options: Options) -> "Plan":
+        """A plan that leaves everything to PyTorch."""
+        plan = cls(program, options)
+        plan.reasons = dict.fromkeys(program.operators, "")
+        return plan
+
     @torch.no_grad()
-    def run(
+    def evaluate(
         self,
         inputs: Sequence[Any],
         run_partition: RunPartition = _run_exactly,
-        state: dict[int, torch.Tensor] | None = None,
-    ) -> list[Any]:
-        """The program's outputs, with CPU nodes run by PyTorch. `state` is read and updated."""
-        program, state = self.program, {} if state is None else state
+        state: State | None = None,
+    ) -> dict[Node, Any]:
+        """What each CPU node and each partition gives. PyTorch runs the CPU nodes."""
+        program = self.program
         values: dict[Node, Any] = dict(zip(program.user_inputs, inputs, strict=True))
-        buffers = program.initial_state()
-        values |= {node: state.get(x.data_ptr(), x) for node, (_, x) in buffers.items()}
-        addresses = {name: x.data_ptr() for name, x in buffers.values()}
-        owner = {
-            n: part for part in self.partitions for n in part.nodes if not program.is_constant(n)
+        values |= {
+            n: (state or {}).get(x.data_ptr(), x) for n, (_, x) in program.initial_state().items()
         }
 
         def value_of(node: Node) -> Any:
@@ -186,17 +193,28 @@ class Plan:
                 results = run_partition(step, [value_of(node) for node in step.inputs])
                 for node, result in zip(step.outputs, results, strict=True):
                     values[node] = result.reshape(node.meta["val"].shape).to(node.meta["val"].dtype)
-            elif step not in owner:
+            else:
                 with torch.random.fork_rng(devices=[]):  # Every run draws the same numbers.
                     values[step] = call(step, value_of)
-        outputs = torch.fx.node.map_arg(program.graph.output_node().args[0], value_of)
-        specs = zip(program.exported.graph_signature.output_specs, outputs, strict=True)  # type: ignore[arg-type]
-        results = []
-        for spec, output in specs:
+        return values | {
+            node: value_of(node) for node in program.graph.output_node().all_input_nodes
+        }
+
+    def run(
+        self,
+        inputs: Sequence[Any],
+        run_partition: RunPartition = _run_exactly,
+        state: State | None = None,
+    ) -> list[Any]:
+        """The program's outputs. `state` is read and updated."""
+        values, results = self.evaluate(inputs, run_partition, state), []
+        addresses = {name: x.data_ptr() for name, x in self.program.initial_state().values()}
+        for spec, output in self.program.outputs:
+            value = values[output] if isinstance(output, Node) else output
             if spec.kind == OutputKind.USER_OUTPUT:
-                results.append(output)
-            elif spec.target in addresses:
-                state[addresses[spec.target]] = output
+                results.append(value)
+            elif state is not None and spec.target in addresses:
+                state[addresses[spec.target]] = value
         return results
 
     def schedule(self) -> list[Node | Partition]:
@@ -263,7 +281,9 @@ def settle(
                 parts = {method: part for method, part in zip(plans, row, strict=True) if part}
                 options = plans[next(iter(parts))].options
                 graphs = {method: part.graph for method, part in parts.items()}
-                finished, compiled = compilation.build(graphs, options, {m: part.examples for m, part in parts.items()}, cache)
+                finished, compiled = compilation.build(
+                    graphs, options, {m: part.examples for m, part in parts.items()}, cache
+                )
                 for method, part in parts.items():
                     part.finished, part.compiled = finished[method], compiled
             return

@@ -45,7 +45,9 @@ class _Mixer:
         self.counts_weights = SCHEMES[narrow].weight_bits != SCHEMES[wide].weight_bits
         self.unit = {n: name for n, name in sensitivity.units(session).items() if n.op not in MOVES}
         operators = (node for plan in session.plans.values() for node in plan.program.operators)
-        self.pinned = {unit_of(n) for n in operators if not fixed.overrides.keys().isdisjoint(names_of(n))}
+        self.pinned = {
+            unit_of(n) for n in operators if not fixed.overrides.keys().isdisjoint(names_of(n))
+        }
         self.neighbours: dict[Node, set[str]] = {}
         """The units that write or read each node's result."""
         for statistics in session.statistics.values():

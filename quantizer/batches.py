@@ -1,17 +1,16 @@
 """Streams and checks the user's calibration data."""
 
 import itertools
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
-from tqdm import tqdm
 
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.program import Program
+from hexport.backend.progress import counting
 
 Sample = list[Any]
 
@@ -63,10 +62,7 @@ class Batches:
             self._stream = itertools.islice(self._samples(), len(self.kept), None)
 
     def _samples(self) -> Iterator[Sample]:
-        bar = tqdm(
-            self._source, "Calibrating", unit="batch", leave=False, disable=not sys.stderr.isatty()
-        )
-        for number, batch in enumerate(bar):
+        for number, batch in enumerate(counting(self._source, "Calibrating", "batch")):
             try:
                 yield from self._split(self._checked(batch))
             except InvalidInputError as error:

@@ -103,7 +103,9 @@ class Encoder:
         return graph
 
 
-def narrow_factors(graph: Graph, statistics: Statistics, scheme_of: Callable[[str], Scheme]) -> None:
+def narrow_factors(
+    graph: Graph, statistics: Statistics, scheme_of: Callable[[str], Scheme]
+) -> None:
     """Convert keys and values to fewer bits as soon as they are made, where a scheme asks."""
     nodes = []
     for original, node in zip(statistics.graph.nodes, graph.nodes, strict=True):
@@ -122,7 +124,9 @@ def _masks(graph: Graph, statistics: Statistics) -> set[Tensor]:
     """What masks attention scores gets no range: calibration may have seen nothing masked."""
     scores: set[Tensor] = set()
     for node in graph.nodes:
-        if node.op == "MatMul" or (node.op in MASK_CARRIERS | {"Tanh"} and not scores.isdisjoint(node.inputs)):
+        if node.op == "MatMul" or (
+            node.op in MASK_CARRIERS | {"Tanh"} and not scores.isdisjoint(node.inputs)
+        ):
             scores.add(node.output)
     to_softmax: set[Tensor] = set()
     masks: set[Tensor] = set()

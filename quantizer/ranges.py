@@ -39,7 +39,9 @@ class Range:
         self.holds_mask |= bool(lows.max() >= -MASKED)
         for side, extremes in enumerate((lows, highs)):
             merged = np.concatenate([self.tails[side], extremes.nan_to_num_(0, 0, 0).numpy()])
-            self.tails[side] = torch.from_numpy(np.partition(merged, -min(_TAIL, len(merged)))[-_TAIL:].copy())
+            self.tails[side] = torch.from_numpy(
+                np.partition(merged, -min(_TAIL, len(merged)))[-_TAIL:].copy()
+            )
 
     @property
     def extremes(self) -> tuple[float, float]:

@@ -55,4 +55,6 @@ def is_supported(scheme: Scheme, soc: Soc) -> bool:
 def require_support(scheme: Scheme, soc: Soc) -> None:
     if not is_supported(scheme, soc):
         others = ", ".join(name for name, other in SCHEMES.items() if is_supported(other, soc))
-        raise LoweringError(f"{soc.name} (HTP V{soc.arch}) cannot run {scheme.name}. It has {others}.")
+        raise LoweringError(
+            f"{soc.name} (HTP V{soc.arch}) cannot run {scheme.name}. It has {others}."
+        )

@@ -28,7 +28,9 @@ class Noise:
     weights: Counter[Node] = field(default_factory=Counter)
 
 
-def _measure(exact: Graph, encoded: Graph, inputs: list[torch.Tensor], noise: Noise) -> list[torch.Tensor]:
+def _measure(
+    exact: Graph, encoded: Graph, inputs: list[torch.Tensor], noise: Noise
+) -> list[torch.Tensor]:
     twins = dict(zip(exact.nodes, encoded.nodes, strict=True))
     errors: list[tuple[Counter[Node], Node, torch.Tensor, torch.Tensor]] = []
 
@@ -40,10 +42,17 @@ def _measure(exact: Graph, encoded: Graph, inputs: list[torch.Tensor], noise: No
         first = first if first.requires_grad else first.detach().requires_grad_()
         twin = twins[node]
         if isinstance(twin.output.encoding, Encoding):
-            errors.append((noise.results, node, first, rounded(first, twin.output.encoding) - first))
+            errors.append(
+                (noise.results, node, first, rounded(first, twin.output.encoding) - first)
+            )
         if node.op in CHANNEL_AXES and twin.inputs[1].encoding:
-            constants = [v if t.data is None else reference.as_torch(t.data) for t, v in zip(twin.inputs, values, strict=True)]
-            errors.append((noise.weights, node, first, reference.evaluate(node, constants)[0] - first))
+            constants = [
+                v if t.data is None else reference.as_torch(t.data)
+                for t, v in zip(twin.inputs, values, strict=True)
+            ]
+            errors.append(
+                (noise.weights, node, first, reference.evaluate(node, constants)[0] - first)
+            )
         return [first, *others]
 
     outputs = reference.run(exact, inputs, step)
@@ -51,7 +60,9 @@ def _measure(exact: Graph, encoded: Graph, inputs: list[torch.Tensor], noise: No
     if reals and errors:
         generator = torch.Generator().manual_seed(0)
         directions = [torch.randn(x.shape, generator=generator).sign() / x.norm() for x in reals]
-        gradients = torch.autograd.grad(reals, [x for _, _, x, _ in errors], directions, allow_unused=True)
+        gradients = torch.autograd.grad(
+            reals, [x for _, _, x, _ in errors], directions, allow_unused=True
+        )
         for (totals, node, _, error), gradient in zip(errors, gradients, strict=True):
             if gradient is not None:
                 totals[node] += (gradient * error).nan_to_num(0, 0, 0).square().sum().item()

@@ -81,7 +81,9 @@ class Statistics:
                 self.ranges[result] = SoftmaxRange()
             elif not shares and not is_clamped:
                 self.ranges[result] = Range()
-                if node.op == "Cast" and node.inputs[0].dtype == BOOL:  # Even if always false so far.
+                if (
+                    node.op == "Cast" and node.inputs[0].dtype == BOOL
+                ):  # Even if always false so far.
                     self.ranges[result].observe(torch.ones(1))
 
     def _feeds_only_softmax(self, tensor: Tensor) -> bool:

@@ -2,24 +2,40 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-import torch
 
 from hexport.backend import blob, files
 from hexport.backend.encoding import AnyEncoding, Encoding
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.ir import Tensor
 from hexport.backend.qnn.context import describe_blob
-from hexport.backend.qnn.system import ContextInfo
-from hexport.backend.socs import SOCS
+from hexport.backend.qnn.system import ContextInfo, GraphInfo
+from hexport.backend.socs import soc_by_id
 from hexport.backend.specs import Options
 from hexport.runtime import pte
-from hexport.runtime.delegates import QNN, arguments_of
+
+QNN = "QnnBackend"
+
+
+def tie(tensor: Tensor) -> str | None:
+    """The incumbent keeps a mutable buffer inside its delegate, and says so in the name."""
+    found = re.search(r"mutbuf_\d+", tensor.name)
+    return found and found[0]
+
+
+def arguments_of(graph: GraphInfo, options: Options) -> tuple[list[Tensor], list[Tensor]]:
+    """The graph's inputs and outputs that the program passes, in the order that it passes them."""
+    inputs, outputs = ([t for t in side if not tie(t)] for side in (graph.inputs, graph.outputs))
+    if options.foreign:
+        return inputs, outputs
+    positions = {tensor: re.match(r"[^_]*_(\d+)", tensor.name) for tensor in inputs}
+    if not all(positions.values()):
+        raise InvalidInputError("A delegate's inputs are not named as the stock runtime needs.")
+    inputs.sort(key=lambda tensor: int(positions[tensor][1]))  # type: ignore[index]
+    return inputs, [tensor for tensor in outputs if tensor.name.startswith("output_")]
 
 
 @dataclass(frozen=True)
@@ -58,23 +74,6 @@ def edge_encodings(
     ]
 
 
-def as_stored(values: Sequence[Any], encodings: Sequence[AnyEncoding | None]) -> list[Any]:
-    """Real inputs as the integers that a file with integer inputs takes."""
-    return [
-        torch.from_numpy(encoding.quantize(x.float().numpy()))
-        if encoding and x.is_floating_point()
-        else x
-        for x, encoding in zip(values, encodings, strict=True)
-    ]
-
-
-def as_real(values: Sequence[Any], encodings: Sequence[AnyEncoding | None]) -> list[Any]:
-    return [
-        torch.from_numpy(np.asarray(encoding.dequantize(x.numpy()))) if encoding else x
-        for x, encoding in zip(values, encodings, strict=True)
-    ]
-
-
 def _tensor_summary(tensor: Tensor) -> dict[str, Any]:
     summary = {"name": tensor.name, "shape": list(tensor.shape), "dtype": tensor.dtype.name}
     if isinstance(tensor.encoding, Encoding):
@@ -88,7 +87,7 @@ def summary(data: blob.Bytes) -> dict[str, Any]:
     return {
         "bytes": len(blob.unwrap(data)),
         "qnn_version": info.qnn_version,
-        "soc": next((soc.name for soc in SOCS if soc.id == info.soc_id), f"SoC {info.soc_id}"),
+        "soc": soc_by_id(info.soc_id, info.arch, 0).name,
         "htp": info.arch,
         "graphs": {
             name: {

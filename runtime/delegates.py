@@ -1,7 +1,6 @@
 """Runs a file's delegates: QNN's through our binding, and others on ExecuTorch's own runtime."""
 
 import copy
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,34 +8,15 @@ import torch
 
 from hexport.backend.blob import Bytes
 from hexport.backend.errors import InvalidInputError
-from hexport.backend.ir import Tensor
 from hexport.backend.qnn.context import Context, open_blob
-from hexport.backend.qnn.system import GraphInfo
 from hexport.backend.specs import Options
+from hexport.runtime.contexts import QNN, arguments_of, tie
 from hexport.runtime.pte import Delegate, MethodSpec
 
-QNN = "QnnBackend"
+_ALIGNMENT = 64
 
 Run = Callable[[Sequence[torch.Tensor]], None]
 """Takes the delegate's inputs, then the tensors that receive its outputs."""
-
-
-def _tie(tensor: Tensor) -> str | None:
-    """The incumbent keeps a mutable buffer inside its delegate, and says so in the name."""
-    found = re.search(r"mutbuf_\d+", tensor.name)
-    return found and found[0]
-
-
-def arguments_of(graph: GraphInfo, options: Options) -> tuple[list[Tensor], list[Tensor]]:
-    """The graph's inputs and outputs that the program passes, in the order that it passes them."""
-    inputs, outputs = ([t for t in side if not _tie(t)] for side in (graph.inputs, graph.outputs))
-    if options.foreign:
-        return inputs, outputs
-    positions = {tensor: re.match(r"[^_]*_(\d+)", tensor.name) for tensor in inputs}
-    if not all(positions.values()):
-        raise InvalidInputError("A delegate's inputs are not named as the stock runtime needs.")
-    inputs.sort(key=lambda tensor: int(positions[tensor][1]))  # type: ignore[index]
-    return inputs, [tensor for tensor in outputs if tensor.name.startswith("output_")]
 
 
 class Delegates:
@@ -52,7 +32,13 @@ class Delegates:
         delegate = method.delegates[index]
         if delegate.backend == QNN:
             return self._qnn(name, delegate, len(arguments))
-        return self._other(name, index, delegate, arguments)
+        return self._other(
+            name,
+            index,
+            delegate,
+            {slot: method.values[slot].nbytes for slot in arguments},
+            arguments,
+        )
 
     def _qnn(self, method: str, delegate: Delegate, count: int) -> Run:
         options = Options.from_specs(delegate.specs)
@@ -68,13 +54,13 @@ class Delegates:
         if len(passed) != count:
             raise InvalidInputError(f"A delegate has {len(passed)} tensors, and is given {count}.")
         own = {
-            _tie(t) or t.name: torch.zeros(t.size * t.dtype.itemsize, dtype=torch.uint8)
+            tie(t) or t.name: torch.zeros(t.size * t.dtype.itemsize, dtype=torch.uint8)
             for t in graph.inputs + graph.outputs
             if t not in passed
         }
         self._buffers += own.values()
         sources: list[Any] = [
-            passed.index(t) if t in passed else own[_tie(t) or t.name]
+            passed.index(t) if t in passed else own[tie(t) or t.name]
             for t in graph.inputs + graph.outputs
         ]
 
@@ -84,7 +70,14 @@ class Delegates:
 
         return run
 
-    def _other(self, method: str, index: int, delegate: Delegate, arguments: Sequence[int]) -> Run:
+    def _other(
+        self,
+        method: str,
+        index: int,
+        delegate: Delegate,
+        sizes: dict[int, int],
+        arguments: Sequence[int],
+    ) -> Run:
         """Cut the one call out as a program of its own, for ExecuTorch to run.
 
         A call does not say which of its tensors are results, so all go in and all come back.
@@ -102,14 +95,17 @@ class Delegates:
         self._parsed = whole = self._parsed or deserialize_pte_binary(bytes(self._data))
         plan = copy.copy(next(p for p in whole.program.execution_plan if p.name == method))
         plan.values = [copy.deepcopy(plan.values[value]) for value in arguments]
-        for value in plan.values:
-            value.val.allocation_info, value.val.data_buffer_idx = None, 0
+        size = 0
+        for value, slot in zip(plan.values, arguments, strict=True):
+            value.val.allocation_info = schema.AllocationDetails(1, size % 2**32, size >> 32)
+            value.val.data_buffer_idx = 0
+            size += -(-sizes[slot] // _ALIGNMENT) * _ALIGNMENT + _ALIGNMENT
         slots = list(range(len(arguments)))
         plan.inputs, plan.outputs = slots, slots
         call = schema.Instruction(schema.DelegateCall(0, slots))
         plan.chains = [schema.Chain(plan.inputs, plan.outputs, [call], None)]
         plan.delegates, plan.operators = [copy.deepcopy(plan.delegates[index])], []
-        plan.delegates[0].processed.index, plan.non_const_buffer_sizes = 0, [0]
+        plan.delegates[0].processed.index, plan.non_const_buffer_sizes = 0, [0, size]
         program = copy.copy(whole.program)
         program.execution_plan, program.constant_buffer = [plan], [schema.Buffer(b"")]
         program.backend_delegate_data = [schema.BackendDelegateInlineData(bytes(delegate.data))]

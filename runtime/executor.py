@@ -35,7 +35,7 @@ def _resizing() -> Any:
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 
-def check_input(position: int, given: Any, spec: Any) -> None:
+def _check_input(position: int, given: Any, spec: Any) -> None:
     """The stock runtime's delegate checks nothing, and would read rubbish."""
     if not isinstance(spec, TensorSpec):
         if isinstance(given, torch.Tensor) or given != spec:
@@ -57,6 +57,13 @@ def check_input(position: int, given: Any, spec: Any) -> None:
             f"Input {position} must have {'at most ' if spec.dynamic else ''}the shape "
             f"{list(spec.shape)}, not {list(given.shape)}."
         )
+
+
+def check_inputs(method: MethodSpec, inputs: Sequence[Any]) -> None:
+    if len(inputs) != len(method.inputs):
+        raise InvalidInputError(f"Expected {len(method.inputs)} inputs, and got {len(inputs)}.")
+    for position, index in enumerate(method.inputs):
+        _check_input(position, inputs[position], method.values[index])
 
 
 class Executor:
@@ -82,6 +89,8 @@ class Executor:
     def _allocated(self, value: Any) -> Any:
         if not isinstance(value, TensorSpec):
             return value
+        if not value.nbytes:
+            return torch.empty(value.shape, dtype=getattr(torch, value.dtype))
         if value.place:
             buffer, offset = value.place
             return _viewed(self._buffers[buffer][offset : offset + value.nbytes], value)
@@ -113,10 +122,7 @@ class Executor:
 
     def run(self, inputs: Sequence[Any]) -> list[Any]:
         spec, values = self.spec, self._values
-        if len(inputs) != len(spec.inputs):
-            raise InvalidInputError(f"Expected {len(spec.inputs)} inputs, and got {len(inputs)}.")
-        for position, (index, given) in enumerate(zip(spec.inputs, inputs, strict=True)):
-            check_input(position, given, spec.values[index])
+        check_inputs(spec, inputs)
         for index, given in zip(spec.inputs, inputs, strict=True):
             if isinstance(given, torch.Tensor):
                 if index in self._dynamic:

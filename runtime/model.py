@@ -13,18 +13,12 @@ from hexport.backend import files
 from hexport.backend.blob import Bytes
 from hexport.backend.encoding import AnyEncoding
 from hexport.backend.errors import InvalidInputError, QnnError
-from hexport.runtime import buckets, contexts, pte, structure
+from hexport.runtime import buckets, contexts, pte, structure, tensors
 from hexport.runtime.delegates import Delegates
 from hexport.runtime.executor import Executor
 
 CPU_SUFFIX = "_cpu"
 """`forward_cpu` is the copy of `forward` that needs no NPU."""
-
-
-def _as_tensor(array: Any) -> Any:
-    if not isinstance(array, np.ndarray | np.generic):
-        return array
-    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
 class Model:
@@ -86,7 +80,7 @@ class Model:
         """The inputs as `run_flat` takes them."""
         if keywords or not all(isinstance(x, torch.Tensor) for x in inputs):
             flat = structure.flatten(self._shapes[self._stored_name(method)][0], inputs, keywords)
-            return [_as_tensor(x) for x in flat]
+            return [tensors.as_tensor(x) for x in flat]
         return list(inputs)
 
     def run(self, method: str, /, *inputs: Any, **keywords: Any) -> Any:

@@ -149,7 +149,7 @@ class _Reader:
             raise InvalidInputError(
                 "Its weights are in a separate file, which hexport cannot read."
             )
-        if index := table.number(5, "Uint32"):
+        if nbytes and (index := table.number(5, "Uint32")):
             data = self._stored(table, index, place is not None)[:nbytes]
             _require(len(data) == nbytes, "a constant is cut short")
         return TensorSpec(dtype, shape, nbytes, order, bool(table.number(8, "Int8")), place, data)

@@ -47,6 +47,17 @@ def of(method: MethodSpec) -> tuple[Any, Any]:
     return _parse(inputs, len(method.inputs)), _parse(outputs, len(method.outputs), spare)
 
 
+def input_names(method: MethodSpec) -> list[str]:
+    """For each flat input, its keyword, or nothing if it is given by position."""
+    names = [""] * len(method.inputs)
+    match of(method)[0]:
+        case (_, dict() as keywords):
+            for name, index in keywords.items():
+                if isinstance(index, int):
+                    names[index] = name
+    return names
+
+
 def nest(shape: Any, leaves: Sequence[Any]) -> Any:
     if isinstance(shape, int):
         return leaves[shape]

@@ -28,7 +28,9 @@ def any_type(r, *dims):
 
 
 def broadcast(r, dims):
-    return [size if r.random() < 0.6 else 1 for size in dims][r.choice([0, 0, r.randint(0, len(dims))]) :]
+    return [size if r.random() < 0.6 else 1 for size in dims][
+        r.choice([0, 0, r.randint(0, len(dims))]) :
+    ]
 
 
 def axis(r, dims):
@@ -45,7 +47,21 @@ def real_broadcast(r):
 @generator
 def integer_broadcast(r):
     dims = shape(r, 0, 5)
-    op = r.choice([torch.add, torch.sub, torch.mul, torch.minimum, torch.maximum, torch.floor_divide, torch.remainder, torch.eq, torch.ne, torch.lt, torch.ge])
+    op = r.choice(
+        [
+            torch.add,
+            torch.sub,
+            torch.mul,
+            torch.minimum,
+            torch.maximum,
+            torch.floor_divide,
+            torch.remainder,
+            torch.eq,
+            torch.ne,
+            torch.lt,
+            torch.ge,
+        ]
+    )
     a, b = (torch.randint(-9, 9, broadcast(r, dims)) * r.choice([1, 2002]) * 2 + 1 for _ in "ab")
     a = a % 20001
     return (op, (a, b)) if r.random() < 0.7 else (lambda a: op(a, b), (a,))
@@ -53,7 +69,10 @@ def integer_broadcast(r):
 
 @generator
 def logic_broadcast(r):
-    dims, op = shape(r), r.choice([torch.logical_and, torch.logical_or, torch.logical_xor, torch.gt, torch.eq])
+    dims, op = (
+        shape(r),
+        r.choice([torch.logical_and, torch.logical_or, torch.logical_xor, torch.gt, torch.eq]),
+    )
     return op, tuple(real(*broadcast(r, dims)).round() for _ in "ab")
 
 
@@ -61,7 +80,11 @@ def logic_broadcast(r):
 def selection(r):
     dims = shape(r)
     a = any_type(r, *broadcast(r, dims))
-    return torch.where, (real(*broadcast(r, dims)) > 0, a, (real(*broadcast(r, dims)) * 3).to(a.dtype))
+    return torch.where, (
+        real(*broadcast(r, dims)) > 0,
+        a,
+        (real(*broadcast(r, dims)) * 3).to(a.dtype),
+    )
 
 
 def _window(r, count):
@@ -80,7 +103,9 @@ def average_pool(r):
     count = r.choice([1, 2, 2, 3])
     kernel, *rest = _window(r, count)
     pool, flags = getattr(F, f"avg_pool{count}d"), (r.random() < 0.5, r.random() < 0.5)
-    return lambda x: pool(x, kernel, *rest, *flags), (_image(r, count, r.choice([1, 3, 40]), kernel) + 1,)
+    return lambda x: pool(x, kernel, *rest, *flags), (
+        _image(r, count, r.choice([1, 3, 40]), kernel) + 1,
+    )
 
 
 @generator
@@ -94,7 +119,10 @@ def max_pool(r):
 @generator
 def adaptive_pool(r):
     count = r.choice([1, 2, 2, 3])
-    pool, size = getattr(F, f"adaptive_{r.choice(['avg', 'max'])}_pool{count}d"), shape(r, count, count, (1, 2, 3, 7))
+    pool, size = (
+        getattr(F, f"adaptive_{r.choice(['avg', 'max'])}_pool{count}d"),
+        shape(r, count, count, (1, 2, 3, 7)),
+    )
     return lambda x: pool(x, size), (_image(r, count, 3, [4] * count) + 1,)
 
 
@@ -105,7 +133,16 @@ def _convolution(r, kind):
     extra = {"output_padding": [r.randrange(step) for step in stride]} if kind else {}
     padding = [pad + (not kind and r.random() < 0.15) * 2 for pad in padding]
     channels = [groups * r.choice([1, 1, 3, 5]) for _ in "io"]
-    layer = getattr(nn, f"Conv{kind}{count}d")(*channels, kernel, stride, padding, dilation=gaps, groups=groups, bias=r.random() < 0.7, **extra)
+    layer = getattr(nn, f"Conv{kind}{count}d")(
+        *channels,
+        kernel,
+        stride,
+        padding,
+        dilation=gaps,
+        groups=groups,
+        bias=r.random() < 0.7,
+        **extra,
+    )
     reach = [2 if kind else (taps - 1) * gap + 1 for taps, gap in zip(kernel, gaps, strict=True)]
     return layer, (_image(r, count, channels[0], reach),)
 
@@ -122,10 +159,30 @@ def transposed_convolution(r):
 
 @generator
 def resize(r):
-    count, mode = r.choice([(1, "linear"), (2, "bilinear"), (2, "bilinear"), (2, "bicubic"), (3, "trilinear"), (1, "nearest"), (2, "nearest"), (2, "nearest"), (2, "nearest-exact"), (3, "nearest")])
+    count, mode = r.choice(
+        [
+            (1, "linear"),
+            (2, "bilinear"),
+            (2, "bilinear"),
+            (2, "bicubic"),
+            (3, "trilinear"),
+            (1, "nearest"),
+            (2, "nearest"),
+            (2, "nearest"),
+            (2, "nearest-exact"),
+            (3, "nearest"),
+        ]
+    )
     options = {} if "nearest" in mode else {"align_corners": r.random() < 0.5}
-    options |= r.choice([{"size": shape(r, count, count, (1, 2, 5, 8, 12))}, {"scale_factor": r.choice([0.5, 0.7, 1.5, 2, 2, 3, 4])}])
-    return lambda x: F.interpolate(x, mode=mode, **options), (_image(r, count, r.choice([1, 3]), [2] * count),)
+    options |= r.choice(
+        [
+            {"size": shape(r, count, count, (1, 2, 5, 8, 12))},
+            {"scale_factor": r.choice([0.5, 0.7, 1.5, 2, 2, 3, 4])},
+        ]
+    )
+    return lambda x: F.interpolate(x, mode=mode, **options), (
+        _image(r, count, r.choice([1, 3]), [2] * count),
+    )
 
 
 @generator
@@ -139,9 +196,14 @@ def reduction(r):
 @generator
 def integer_reduction(r):
     dims = shape(r, 1, 5)
-    dim, op = axis(r, dims), r.choice([torch.sum, torch.amax, torch.argmax, torch.argmin, torch.cumsum, torch.any])
+    dim, op = (
+        axis(r, dims),
+        r.choice([torch.sum, torch.amax, torch.argmax, torch.argmin, torch.cumsum, torch.any]),
+    )
     x = any_type(r, *dims)
-    return lambda x: op(x, dim), (x.int() if x.dtype == torch.float32 or "arg" in op.__name__ else x,)
+    return lambda x: op(x, dim), (
+        x.int() if x.dtype == torch.float32 or "arg" in op.__name__ else x,
+    )
 
 
 @generator
@@ -149,7 +211,13 @@ def along_an_axis(r):
     dims = shape(r, 1, 6)
     dim = axis(r, dims)
     k = r.randint(1, dims[dim])
-    ops = [torch.softmax, torch.log_softmax, torch.cumsum, lambda x, d: x.topk(k, d).values, lambda x, d: x.max(d).values]
+    ops = [
+        torch.softmax,
+        torch.log_softmax,
+        torch.cumsum,
+        lambda x, d: x.topk(k, d).values,
+        lambda x, d: x.max(d).values,
+    ]
     op = r.choice(ops)
     return lambda x: op(x, dim), (real(*dims),)
 
@@ -159,7 +227,14 @@ def matrix_product(r):
     batch, (n, k, m) = shape(r, 0, 3, (1, 2, 3)), shape(r, 3, 3, (1, 2, 7, 16, 33))
     a = real(*r.choice([[k], *[[*broadcast(r, batch), n, k]] * 4])) + 0.5
     b = real(*r.choice([[k], *[[*broadcast(r, batch), k, m]] * 4])) + 0.5
-    return r.choice([(torch.matmul, (a, b)), (torch.matmul, (a, b)), (lambda a: a @ b, (a,)), (lambda b: a @ b, (b,))])
+    return r.choice(
+        [
+            (torch.matmul, (a, b)),
+            (torch.matmul, (a, b)),
+            (lambda a: a @ b, (a,)),
+            (lambda b: a @ b, (b,)),
+        ]
+    )
 
 
 @generator
@@ -167,7 +242,13 @@ def norm(r):
     dims = shape(r, 2, 5, (1, 2, 3, 8))
     dims[1], dims[-1] = 6, r.choice([6, 6] if len(dims) == 2 else [5, 12, 33])
     tail = dims[-r.randint(1, 2) :]
-    layer = r.choice([nn.LayerNorm(tail), nn.RMSNorm(tail, 1e-5), nn.GroupNorm(r.choice([1, 2] if len(dims) == 2 else [1, 2, 6]), 6)])
+    layer = r.choice(
+        [
+            nn.LayerNorm(tail),
+            nn.RMSNorm(tail, 1e-5),
+            nn.GroupNorm(r.choice([1, 2] if len(dims) == 2 else [1, 2, 6]), 6),
+        ]
+    )
     for parameter in layer.parameters():
         nn.init.normal_(parameter)
     return layer, (real(*dims),)
@@ -212,5 +293,18 @@ def activation(r):
     dims = shape(r, 2, 5)
     sloped = nn.PReLU(dims[1])
     nn.init.normal_(sloped.weight)
-    ops = [F.gelu, F.silu, F.hardswish, F.hardsigmoid, torch.tanh, torch.sigmoid, F.relu6, F.leaky_relu, torch.abs, torch.square, sloped, sloped]
+    ops = [
+        F.gelu,
+        F.silu,
+        F.hardswish,
+        F.hardsigmoid,
+        torch.tanh,
+        torch.sigmoid,
+        F.relu6,
+        F.leaky_relu,
+        torch.abs,
+        torch.square,
+        sloped,
+        sloped,
+    ]
     return r.choice(ops), (real(*dims) * r.choice([1, 4]),)

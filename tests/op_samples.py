@@ -50,7 +50,15 @@ def _recorded():
     from torch.testing._internal.common_methods_invocations import op_db
 
     stems = {_stem(target.overloadpacket.__name__) for target in LOWERINGS}
-    stems |= {"interpolate", "grid_sample", "logsigmoid", "getitem", "T", "vector_norm", "native_batch_norm_legit"}
+    stems |= {
+        "interpolate",
+        "grid_sample",
+        "logsigmoid",
+        "getitem",
+        "T",
+        "vector_norm",
+        "native_batch_norm_legit",
+    }
     calls = defaultdict(list)
     for info in (info for info in op_db if _stem(info.name) in stems):
         for dtype, count in _SAMPLES.items():
@@ -76,7 +84,11 @@ def _written():
     for corners in (True, False):
         add(aten.affine_grid_generator, r(2, 2, 3), [2, 1, 5, 4], corners)
         add(aten.affine_grid_generator, r(1, 3, 4), [1, 1, 2, 5, 4], corners)
-        for target in (aten._upsample_bilinear2d_aa, aten._upsample_bicubic2d_aa, aten.upsample_bilinear2d):
+        for target in (
+            aten._upsample_bilinear2d_aa,
+            aten._upsample_bicubic2d_aa,
+            aten.upsample_bilinear2d,
+        ):
             add(target.vec, image, [4, 11], corners, None)
             add(target.vec, image, None, corners, [1.7, 0.6])
     add(aten.upsample_nearest2d.vec, image, None, [1.5, 2.3])
@@ -100,7 +112,9 @@ def _written():
     add(aten.to.dtype, image, torch.int32)
     add(aten.to.device, image, torch.device("cpu"), torch.int64)
     add(aten.to.dtype_layout, image > 0, dtype=torch.int32)
-    add(torch.ops.dim_order_ops._to_dim_order_copy, image, dtype=torch.int32, dim_order=[0, 1, 2, 3])
+    add(
+        torch.ops.dim_order_ops._to_dim_order_copy, image, dtype=torch.int32, dim_order=[0, 1, 2, 3]
+    )
     add(torch.ops.dim_order_ops._clone_dim_order, image, dim_order=[0, 1, 2, 3])
     add(aten.where.ScalarSelf, image > 0, 2.0, image)
     add(aten.where.ScalarOther, image > 0, image, 2.0)
@@ -113,7 +127,21 @@ def _written():
     add(aten.index_put.default, image, [None, None, torch.tensor([-1, 2])], r(2, 7))
     add(aten.index_put.default, image, [image > 0], r(()))
     add(aten.var.dim, image, [1, 3], False, True)
-    for name in ("add", "sub", "rsub", "mul", "div", "remainder", "fmod", "eq", "ne", "lt", "le", "gt", "ge"):
+    for name in (
+        "add",
+        "sub",
+        "rsub",
+        "mul",
+        "div",
+        "remainder",
+        "fmod",
+        "eq",
+        "ne",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+    ):
         for x, number in ((image * 4, 1.5), (torch.arange(-9, 9), 4), (torch.arange(-9, 9), -4)):
             add(getattr(aten, name).Scalar, x, number)
     for mode in ("floor", "trunc"):
@@ -147,7 +175,8 @@ def samples_of(target, most):
     kin = [target, *(other for other in LOWERINGS if LOWERINGS[other].function is function)]
     for source in kin:
         written, recorded = (
-            [call for call in calls[source] if _is_usable(target, *call)] for calls in (_written(), _recorded())
+            [call for call in calls[source] if _is_usable(target, *call)]
+            for calls in (_written(), _recorded())
         )
         if written or recorded:
             return written + recorded[:: -(-len(recorded) // most) or 1]

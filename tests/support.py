@@ -45,15 +45,22 @@ def eager(model, inputs):
     return tree_leaves(copy.deepcopy(as_module(model))(*copy.deepcopy(inputs)))
 
 
-def export_file(model, inputs, precision="fp16", route="lower", calibration=None, soc=SOC, **settings):
+def export_file(
+    model, inputs, precision="fp16", route="lower", calibration=None, soc=SOC, **settings
+):
     model, calibration = as_module(model), calibration or [inputs]
     if route == "lower":
         return hexport.lower(model, inputs, soc, precision, calibration, **settings).buffer
     if precision != "fp16":
         model = quantize_module(copy.deepcopy(model), inputs, precision, calibration)
-    exported, partitioner = torch.export.export(model, inputs), HtpPartitioner(compile_specs(soc, **settings))
+    exported, partitioner = (
+        torch.export.export(model, inputs),
+        HtpPartitioner(compile_specs(soc, **settings)),
+    )
     if route == "transform_and_lower":
-        return to_edge_transform_and_lower(exported, partitioner=[partitioner]).to_executorch().buffer
+        return (
+            to_edge_transform_and_lower(exported, partitioner=[partitioner]).to_executorch().buffer
+        )
     return to_edge(exported).to_backend(partitioner).to_executorch().buffer
 
 
@@ -75,7 +82,9 @@ def assert_matches(actual, expected, db=LEAST_DB["fp16"]):
             assert torch.equal(found, wanted), f"\n{found}\n{wanted}"
 
 
-def check(model, inputs, precision="fp16", route="lower", db=None, delegates=1, on_cpu=(), **settings):
+def check(
+    model, inputs, precision="fp16", route="lower", db=None, delegates=1, on_cpu=(), **settings
+):
     """Lower, then hold both runtimes to PyTorch's values and the file to its placement.
 
     `on_cpu` lists parts of the names of what may run there; None allows anything.

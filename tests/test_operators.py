@@ -64,13 +64,28 @@ def check_operator(target, most):
     for sample, results in zip(samples, function(*[x.clone() for x in inputs]), strict=True):
         for expected, found in zip(tree_leaves(results), actual, strict=False):
             if target in INDICES_MAY_TIE and expected is results[1]:
-                source, dim = sample[0][0], (*sample[0], -1, -1)[2 if target == aten.topk.default else 1]
+                source, dim = (
+                    sample[0][0],
+                    (*sample[0], -1, -1)[2 if target == aten.topk.default else 1],
+                )
                 expected, found = (source.gather(dim, index) for index in (expected, found))
             # Sums lose their small terms, so the error is held to the largest value involved.
-            reals = [x for x in (expected, *tree_leaves(sample)) if torch.is_tensor(x) and x.is_floating_point() and x.numel()]
-            peak = max((x.abs().max().item() for x in reals), default=0) if expected.is_floating_point() else 0
+            reals = [
+                x
+                for x in (expected, *tree_leaves(sample))
+                if torch.is_tensor(x) and x.is_floating_point() and x.numel()
+            ]
+            peak = (
+                max((x.abs().max().item() for x in reals), default=0)
+                if expected.is_floating_point()
+                else 0
+            )
             torch.testing.assert_close(
-                found, expected, rtol=5e-3 if peak else 0, atol=2e-3 * peak, msg=lambda text, sample=sample: f"{text}\n{sample}"[:1500]
+                found,
+                expected,
+                rtol=5e-3 if peak else 0,
+                atol=2e-3 * peak,
+                msg=lambda text, sample=sample: f"{text}\n{sample}"[:1500],
             )
 
 

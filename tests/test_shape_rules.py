@@ -28,16 +28,26 @@ def check_calls(name, precision, seed):
     # One call in a few hundred meets a fault in Qualcomm's own kernels, which lowering catches.
     assert all("Qualcomm's" in fallback.reason for fallback in plan.fallbacks), plan.fallbacks
     assert len(plan.fallbacks) <= 1, plan.fallbacks
-    for (op, given), found, expected in zip(calls, run_plan(plan, inputs), eager(model, inputs), strict=True):
+    for (op, given), found, expected in zip(
+        calls, run_plan(plan, inputs), eager(model, inputs), strict=True
+    ):
         peak = expected.abs().max().item() if expected.is_floating_point() else 0
         if peak and precision != "fp16":  # Inputs are rounded too, to steps of their own range.
             peak = max(peak, *(x.abs().max().item() for x in given if x.is_floating_point()))
         settings = [cell.cell_contents for cell in getattr(op, "__closure__", None) or ()] or op
         about = f"{settings} on {[(list(x.shape), x.dtype) for x in given]}"
-        torch.testing.assert_close(found, expected, rtol=0, atol=STEPS[precision] * peak, msg=lambda text, about=about: f"{about}\n{text}")
+        torch.testing.assert_close(
+            found,
+            expected,
+            rtol=0,
+            atol=STEPS[precision] * peak,
+            msg=lambda text, about=about: f"{about}\n{text}",
+        )
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))])
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
+)
 @pytest.mark.parametrize(
     ("name", "precision"),
     [(n, p) for n in GENERATORS for p in LEAST_DB if p == "fp16" or n not in WHOLE_NUMBERS],

@@ -11,7 +11,14 @@ STATEFUL = {"IndexPut": ("copy_",)}  # ExecuTorch keeps the state, and writes it
 def check_specimen(name, precision, route):
     specimen = ZOO[name]
     on_cpu = STATEFUL.get(name, ())
-    check(specimen.build(), specimen.inputs(), precision, route, on_cpu=on_cpu, calibration=specimen.calibration())
+    check(
+        specimen.build(),
+        specimen.inputs(),
+        precision,
+        route,
+        on_cpu=on_cpu,
+        calibration=specimen.calibration(),
+    )
 
 
 @pytest.mark.parametrize("precision", LEAST_DB)
@@ -30,7 +37,10 @@ ROUTE_CASES = [
 
 @pytest.mark.parametrize(
     ("name", "precision", "route"),
-    [pytest.param(*case, marks=[pytest.mark.slow] * bool(n % 7)) for n, case in enumerate(ROUTE_CASES)],
+    [
+        pytest.param(*case, marks=[pytest.mark.slow] * bool(n % 7))
+        for n, case in enumerate(ROUTE_CASES)
+    ],
 )
 def test_through_executorch(name, precision, route):
     check_specimen(name, precision, route)

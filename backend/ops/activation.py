@@ -97,7 +97,7 @@ def softplus(g: Builder, x: Value, beta: float = 1, threshold: float = 20) -> Va
 
 @lowers(aten.mish, role=Role.FLOAT, keep_whole=True)
 def mish(g: Builder, x: Value) -> Value:
-    return x * tanh(g, softplus(g, x))
+    return clamp(g, x, -16.0) * tanh(g, softplus(g, x))
 
 
 @lowers(aten.log_sigmoid, role=Role.FLOAT, keep_whole=True)

@@ -166,8 +166,14 @@ def sort(g: Builder, x: Value, dim: int = -1, descending: bool = False) -> list[
 
 @lowers(aten.cumsum.default, role=Role.FLOAT)
 def cumsum(g: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
-    (x,) = g.promoted(_as(x, dtype), at_least=INT)
+    counts, (x,) = x.dtype == BOOL, g.promoted(_as(x, dtype), at_least=INT)
     if not x.rank:
+        return x
+    if x.dtype == INT and not counts:  # HTP's own rounds integers to 24 bits.
+        size = x.shape[dim]
+        for shift in (2**power for power in range((size - 1).bit_length())):
+            later = x.narrow(dim, shift, size - shift) + x.narrow(dim, 0, size - shift)
+            x = g.concat([x.narrow(dim, 0, shift), later], dim)
         return x
     frame = Frame(x, [dim])
     params = {"axis": frame.axis(dim), "exclusive": False, "reverse": False}

@@ -100,7 +100,9 @@ def tan(g: Builder, x: Value) -> Value:
     angle = rest - turns * (math.pi - 3.140625)
     side = sign(g, angle)
     to_pole = 1.5703125 - rest * side + (turns * side + 0.5) * (math.pi - 3.140625)
-    sine, cosine = (a * _polynomial(a * a, (1, -1 / 6, 1 / 120, -1 / 5040)) for a in (angle, to_pole))
+    sine, cosine = (
+        a * _polynomial(a * a, (1, -1 / 6, 1 / 120, -1 / 5040)) for a in (angle, to_pole)
+    )
     return sine / cosine
 
 

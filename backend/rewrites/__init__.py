@@ -1,7 +1,7 @@
 """Rewrites of the IR. Each keeps the graph's values, and the encodings that it already has."""
 
 from hexport.backend.ir import Graph
-from hexport.backend.rewrites import cleanup, folding, masks, patterns, tiling, windows
+from hexport.backend.rewrites import cleanup, domains, folding, masks, patterns, tiling, windows
 from hexport.backend.rewrites.engine import apply
 from hexport.backend.rewrites.tuning import Tuning as Tuning
 from hexport.backend.rewrites.tuning import alternatives as alternatives
@@ -13,6 +13,7 @@ def simplify(graph: Graph) -> None:
         cleanup.absorb_encoding,
         patterns.recognize_activations(),
         patterns.recognize_norm,
+        patterns.recognize_length,
         masks.add_mask,
         masks.zero_rows_after_product,
         folding.split_layer,  # Before the folds, which need a layer to have one reader.
@@ -31,3 +32,4 @@ def legalize(graph: Graph) -> None:
     """Spell as QNN needs it what the IR allows itself for the sake of other rewrites."""
     apply(graph, tiling.linear_for_qnn)
     apply(graph, windows.plain_windows)
+    apply(graph, domains.within_domain)

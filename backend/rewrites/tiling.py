@@ -63,7 +63,9 @@ def as_convolution(g: Rewriter, node: Node, image: Tensor) -> Tensor:
 def _is_short_8_bit(product: Node) -> bool:
     """Between such products, the compiler picks a far faster softmax for an image 4 rows high."""
     encoding = product.output.encoding
-    return bool(encoding and encoding.bits == 8) and max(product.inputs[1].shape[-2:]) <= _SHORT_ROWS
+    return (
+        bool(encoding and encoding.bits == 8) and max(product.inputs[1].shape[-2:]) <= _SHORT_ROWS
+    )
 
 
 class _Tiler:

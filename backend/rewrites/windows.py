@@ -20,7 +20,9 @@ def _padded(g: Rewriter, x: Value, pads: list[list[int]], op: str) -> Value:
     for axis, amounts in enumerate(pads, start=1):
         ends = (x.narrow(axis, index, 1) for index in (0, x.shape[axis] - 1))
         fillers = ends if op == "PoolMax2d" else [g.constant(0.0)] * 2
-        before, after = (f.expand(*resized(x.shape, axis, n)) for f, n in zip(fillers, amounts, strict=True))
+        before, after = (
+            f.expand(*resized(x.shape, axis, n)) for f, n in zip(fillers, amounts, strict=True)
+        )
         encoding, x = x.tensor.encoding, g.concat([before, x, after], axis)
         x.tensor.encoding = encoding
     return x
@@ -43,7 +45,9 @@ def _is_overpadded(node: Node) -> bool:
 def _is_plain(node: Node) -> bool:
     taps, strides = _taps(node), node.params["stride"]
     is_square = len(set(taps)) == len(set(strides)) == 1 and len(taps) == 2
-    is_usual = is_square and strides[0] <= max(taps[0], 2) and node.inputs[0].shape[-1] > _FEW_CHANNELS
+    is_usual = (
+        is_square and strides[0] <= max(taps[0], 2) and node.inputs[0].shape[-1] > _FEW_CHANNELS
+    )
     return (max(strides) == 1 or is_usual) and not _is_overpadded(node)
 
 

@@ -15,12 +15,18 @@ if TYPE_CHECKING:
     from hexport.backend.registry import lowers as lowers
     from hexport.backend.socs import Soc as Soc
     from hexport.capture import ImageInput as ImageInput
+    from hexport.debugging import Comparison as Comparison
+    from hexport.debugging import compare as compare
+    from hexport.inspection import inspect as inspect
     from hexport.lowering import Lowered as Lowered
     from hexport.lowering import lower as lower
     from hexport.quantizer.recipe import Recipe as Recipe
     from hexport.report import Report as Report
+    from hexport.runtime.bundle import Bundle as Bundle
     from hexport.runtime.contexts import extract_contexts as extract_contexts
+    from hexport.runtime.device import Device as Device
     from hexport.runtime.model import load as load
+    from hexport.wrapping import ContextBinary as ContextBinary
 
 __version__ = "0.1.0"
 __all__, __getattr__ = lazy_names(__name__)

@@ -3,6 +3,7 @@
 import ast
 import importlib
 import inspect
+import logging
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -22,6 +23,14 @@ def lazy_names(package: str) -> tuple[list[str], Callable[[str], Any]]:
     def find(name: str) -> Any:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(homes[name]), name)
+        # As torchao loads, it logs that it lacks CUDA libraries which hexport never uses.
+        before = logging.root.manager.disable
+        logging.disable(max(before, logging.WARNING))
+        try:
+            module = importlib.import_module(homes[name])
+        finally:
+            logging.disable(before)
+        setattr(sys.modules[package], name, getattr(module, name))
+        return getattr(module, name)
 
     return list(homes), find

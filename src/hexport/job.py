@@ -26,7 +26,7 @@ from hexport.quantizer.sensitivity import worst_layers
 from hexport.quantizer.session import Session
 from hexport.runtime.buckets import Buckets
 
-Taps = Callable[[Program], set[Node]]
+Taps = Callable[[Program, list[Any] | None], set[Node]]
 
 AUTO = "auto"
 _MOST_REPLAYED = 256
@@ -134,7 +134,7 @@ class Job:
         ):
             raise InvalidInputError("Methods need names that are identifiers, such as 'decode'.")
 
-    def prepare(self, targets: Sequence[Options], taps: Taps = lambda program: set()) -> None:
+    def prepare(self, targets: Sequence[Options], taps: Taps = lambda *_: set()) -> None:
         """All that does not depend on the chip. `taps` picks results to expose, for debugging."""
         worker.start()
         if self.is_quantized and not self.calibration_is_optional:
@@ -218,7 +218,7 @@ class Job:
                 strict=self.request.strict,
                 bytes_per_weight=max(width, 1),
             )
-            self.plans[method].taps = taps(program)
+            self.plans[method].taps = taps(program, inputs and inputs.flat)
         if self.is_quantized:
             paddings = {
                 name: table.padding for table in self.buckets.values() for name in table.methods
@@ -240,7 +240,9 @@ class Job:
         if not self.session:
             return
         # With 16-bit activations and 8-bit weights, equalization was measured to gain nothing.
-        self.session.calibrate(any(s.activation_bits == 8 or s.weight_bits == 4 for s in self.recipe.schemes))
+        self.session.calibrate(
+            any(s.activation_bits == 8 or s.weight_bits == 4 for s in self.recipe.schemes)
+        )
         if self.request.is_auto:
             target = self.request.threshold
             self.recipe = auto.search(

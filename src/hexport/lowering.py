@@ -1,7 +1,7 @@
 """`hexport.lower`: a model in, a .pte out."""
 
 import difflib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, overload
@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 from hexport.assembly import assemble
 from hexport.backend import files
-from hexport.backend.accuracy import worst_sqnr
 from hexport.backend.encoding import AnyEncoding
 from hexport.backend.errors import AccuracyError, InvalidInputError
+from hexport.backend.progress import stage
 from hexport.backend.socs import DEFAULT_SOC, Soc
 from hexport.backend.specs import Options
 from hexport.capture import Exportable, Inputs, quiet
@@ -21,8 +21,10 @@ from hexport.job import Default, Job, Request
 from hexport.quantizer.recipe import Recipe
 from hexport.report import Report, report_of
 from hexport.runtime import buckets, pte
-from hexport.runtime.contexts import as_real, as_stored, edge_encodings
+from hexport.runtime.bundle import Bundle, Case, score
+from hexport.runtime.contexts import edge_encodings
 from hexport.runtime.model import CPU_SUFFIX, load
+from hexport.runtime.tensors import as_stored
 
 _FP16_MIN_SQNR = 25.0
 
@@ -53,34 +55,39 @@ class Lowered:
         """The scale and zero point of each integer input and output; None for the others."""
         return edge_encodings(method, pte.read(self.buffer)[method])
 
-    def examples(
-        self, inputs: Any = None, method: str | None = None
-    ) -> Iterator[tuple[str, list[Any], list[Any]]]:
-        """For each method in turn: flat inputs as the file takes them, and PyTorch's outputs."""
-        if method is not None and method not in self._captured:
+    def _case(self, method: str, inputs: Any, state: dict[int, torch.Tensor]) -> Case:
+        if method not in self._captured:
             raise InvalidInputError(
                 f"There is no method {method!r}. The file has {list(self._captured)}."
             )
-        chosen = [method] if method else list(self._captured)[: None if inputs is None else 1]
-        state: dict[int, torch.Tensor] = {}
-        for name in chosen:
-            given = self._captured[name].inputs if inputs is None else Inputs.of(inputs)
-            if given is None:
-                raise InvalidInputError("The program came with no example inputs. Pass some.")
-            expected = tree_leaves(self._captured[name].run_eagerly(given, state))
-            kept = [None if n in self._unpredictable[name] else x for n, x in enumerate(expected)]
-            yield name, as_stored(Inputs.of(given).flat, self.encodings(name)[0]), kept
+        given = self._captured[method].inputs if inputs is None else Inputs.of(inputs)
+        if given is None:
+            raise InvalidInputError("The program came with no example inputs. Pass some.")
+        expected = tree_leaves(self._captured[method].run_eagerly(given, state))
+        kept = [None if n in self._unpredictable[method] else x for n, x in enumerate(expected)]
+        return Case(method, as_stored(Inputs.of(given).flat, self.encodings(method)[0]), kept)
+
+    def bundle(self, inputs: Iterable[Any] | None = None, method: str = "forward") -> Bundle:
+        """A test of the file against PyTorch: on each of `inputs`, or on every method's example."""
+        calls = (
+            [(name, None) for name in self._captured]
+            if inputs is None
+            else [(method, x) for x in inputs]
+        )
+        return Bundle(self.buffer, [self._case(name, x, {}) for name, x in calls], self._threshold)
 
     def verify(self, inputs: Any = None, method: str | None = None) -> float:
         """Run the file and compare it with eager PyTorch, on the example inputs by default.
 
         Returns the worst output's SQNR in dB, and raises AccuracyError if that is too low.
         """
-        results = {}
+        methods = [method] if method else list(self._captured)[: None if inputs is None else 1]
+        results, state = {}, dict[int, torch.Tensor]()
         with load(self.buffer) as model:
-            for name, given, expected in self.examples(inputs, method):
-                actual = as_real(model.run_flat(name, given), self.encodings(name)[1])
-                results[name] = worst_sqnr([expected], [actual[len(actual) - len(expected) :]])
+            for case in (self._case(name, inputs, state) for name in methods):
+                results[case.method] = score(
+                    self.buffer, case, model.run_flat(case.method, case.inputs)
+                )
         name = min(results, key=results.__getitem__)
         self.report.measured_sqnr = results[name]
         if self._threshold is not None and not results[name] >= self._threshold:
@@ -149,9 +156,11 @@ def lower(
         raise InvalidInputError("Name at least one SoC.")
     job, results = Job(model, example_inputs, Request(precision, calibration, **asked)), {}
     with quiet():
-        job.prepare(targets)
+        with stage("Exporting"):
+            job.prepare(targets)
         for target in targets:
-            job.compile(target)
+            with stage(f"Compiling for {target.soc.name}"):
+                job.compile(target)
             copies = {
                 name + CPU_SUFFIX: each.exported
                 for name, each in job.captured.items()

@@ -1,6 +1,7 @@
 """What runs where and why, and what it costs."""
 
 import functools
+import importlib
 import operator
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -17,6 +18,7 @@ from hexport.backend.specs import Options
 from hexport.partitioner.plan import Fallback, Plan, is_delegate, operator_name
 
 if TYPE_CHECKING:
+    from hexport.debugging import Comparison
     from hexport.job import Job
 
 _MOST_LISTED = 20
@@ -50,6 +52,10 @@ class PartitionReport:
     _graph: Graph = field(repr=False)
     _options: Options = field(repr=False)
     _known: Estimate | None = field(repr=False)
+
+    @property
+    def mix(self) -> str:
+        return ", ".join(f"{count} {name}" for name, count in self.precisions.items())
 
     @functools.cached_property
     def estimate(self) -> Estimate | None:
@@ -169,13 +175,16 @@ class Report:
         known = [f"{value:.1f} dB {how}" for how, value in figures.items() if value is not None]
         return lines | {"Accuracy": ", ".join(known) or "not checked; verify() does that"}
 
+    def html(self, comparison: "Comparison | None" = None) -> str:
+        """One self-contained page. A result of `hexport.compare` adds accuracy by layer."""
+        return importlib.import_module("hexport.page").render(self, comparison)
+
     def __str__(self) -> str:
         lines = [f"{label:<10}{text}" for label, text in self.summary().items()]
         for number, part in enumerate(self.partitions):
-            mix = ", ".join(f"{count} {name}" for name, count in part.precisions.items())
             cycles = f"  {part.estimate.cycles:,} cycles" if part.estimate else ""
             lines.append(
-                f"NPU  {part.method} #{number}  {mix}  {megabytes(part.context_bytes)}{cycles}"
+                f"NPU  {part.method} #{number}  {part.mix}  {megabytes(part.context_bytes)}{cycles}"
             )
         return "\n".join([*lines, *map(str, self.fallbacks)])
 

@@ -1,0 +1,39 @@
+"""Brings operands into the ranges where HTP's fp16 kernels are right.
+
+Outside them, exp(-300) is NaN, log(0) is -7.6, 20000 / 20000 is 0, and sin(7) is off by 0.01.
+"""
+
+import math
+
+from hexport.backend.ir import FLOAT, HALF_MAX, HALF_TINY, Node
+from hexport.backend.kinds import DIVIDE, PERIODIC
+from hexport.backend.rewrites.engine import Rewriter
+from hexport.backend.value import Value
+
+_BOUNDS = {
+    "ElementWiseExp": (-18.0, 11.08),
+    "ElementWiseLog": (HALF_TINY, HALF_MAX),
+    "ElementWiseAtan": (-4096.0, 4096.0),
+}
+_TURN = 6.28125  # 2 pi to eight bits, so that its multiples are exact.
+
+
+def within_domain(g: Rewriter, node: Node) -> Value | None:
+    on_integers = node.output.encoding and not node.delicate
+    if node.output.dtype != FLOAT or on_integers:
+        return None
+    x = g.value(node.inputs[-1])
+    if node.op in _BOUNDS:
+        low, high = _BOUNDS[node.op]
+        result = x.apply("ReluMinMax", min_value=low, max_value=high).apply(node.op)
+    elif node.op in PERIODIC:
+        turns = (x / math.tau).apply("ElementWiseRound")
+        result = (x - turns * _TURN - turns * (math.tau - _TURN)).apply(node.op)
+    elif node.op == DIVIDE and not x.is_constant:
+        size = x.apply("ElementWiseAbs")
+        scale = g.where(size > 4096, 1 / 16, g.where(size < 2.0**-12, 1024.0, 1.0))
+        result = g.value(node.inputs[0]) / (x * scale) * scale
+    else:
+        return None
+    result.tensor.encoding = node.output.encoding
+    return result

@@ -1,0 +1,156 @@
+"""A model with inputs and the outputs that it should give. docs/devices.md has the format."""
+
+import io
+import json
+import zipfile
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from hexport.backend import blob, files
+from hexport.backend.accuracy import worst_sqnr
+from hexport.backend.errors import AccuracyError, InvalidInputError
+from hexport.runtime import contexts, pte, tensors
+from hexport.runtime.device import Device
+from hexport.runtime.model import load
+
+VERSION = 1
+MAX_UNPACKED_BYTES = 16 * 2**30
+_MANIFEST, _MODEL = "manifest.json", "model.pte"
+_MOST_INFLATION = 100
+
+
+@dataclass(frozen=True)
+class Case:
+    method: str
+    inputs: Sequence[Any]
+    expected: Sequence[Any]
+    """None stands for an output that is not compared."""
+
+
+def score(data: blob.Bytes, case: Case, outputs: Sequence[Any]) -> float:
+    """The worst output's SQNR, with integer outputs read by the file's own scales."""
+    real = tensors.as_real(
+        outputs, contexts.edge_encodings(case.method, pte.read(data)[case.method])[1]
+    )
+    # Inputs that were changed in place come first among the outputs.
+    real = real[max(len(real) - len(case.expected), 0) :]
+    found, wanted = (
+        [list(getattr(x, "shape", ())) for x in side] for side in (real, case.expected)
+    )
+    if len(found) != len(wanted) or any(
+        a != b and x is not None for a, b, x in zip(found, wanted, case.expected, strict=True)
+    ):
+        raise InvalidInputError(
+            f"The outputs have the shapes {found}, and those expected {wanted}."
+        )
+    return worst_sqnr([case.expected], [real])
+
+
+@dataclass(frozen=True)
+class Bundle:
+    model: blob.Bytes
+    cases: Sequence[Case]
+    min_sqnr: float | None
+
+    def replay(self, device: Device | None = None) -> list[float]:
+        """Each case's SQNR. Each starts from fresh state. Raises AccuracyError if one is too low."""
+        scores = []
+        for number, case in enumerate(self.cases):
+            if device:
+                outputs = device.run(self.model, case.inputs, case.method, iterations=0).outputs
+            else:
+                with load(self.model) as model:
+                    outputs = model.run_flat(case.method, case.inputs)
+            scores.append(score(self.model, case, outputs))
+            if self.min_sqnr is not None and not scores[-1] >= self.min_sqnr:
+                raise AccuracyError(
+                    f"Case {number} reaches {scores[-1]:.1f} dB, and needs {self.min_sqnr:g}."
+                )
+        return scores
+
+    def save(self, path: files.PathLike) -> None:
+        buffer = io.BytesIO()
+        with zipfile.ZipFile(buffer, "w") as archive:
+
+            def entry(value: Any) -> Any:
+                if not isinstance(value, torch.Tensor):
+                    return value
+                name = f"tensors/{len(archive.namelist())}.raw"
+                archive.writestr(name, tensors.to_bytes(value))
+                return {"file": name, "dtype": tensors.type_name(value), "shape": list(value.shape)}
+
+            cases = [
+                {
+                    "method": case.method,
+                    "inputs": list(map(entry, case.inputs)),
+                    "expected": list(map(entry, case.expected)),
+                }
+                for case in self.cases
+            ]
+            manifest = {"version": VERSION, "min_sqnr": self.min_sqnr, "cases": cases}
+            archive.writestr(_MANIFEST, json.dumps(manifest, indent=2))
+            archive.writestr(_MODEL, self.model)
+        files.write(path, buffer.getbuffer())
+
+    @classmethod
+    def load(cls, source: files.PathLike | blob.Bytes) -> "Bundle":
+        data = files.read(source)
+        try:
+            with zipfile.ZipFile(io.BytesIO(data)) as archive:
+                return cls._read(
+                    archive, min(MAX_UNPACKED_BYTES, _MOST_INFLATION * len(data) + 2**26)
+                )
+        except InvalidInputError:
+            raise
+        except (
+            zipfile.BadZipFile,
+            zlib.error,
+            ValueError,
+            LookupError,
+            TypeError,
+            EOFError,
+            OSError,
+            RuntimeError,
+            OverflowError,
+        ) as error:
+            raise InvalidInputError(f"This is no test bundle, or a damaged one: {error}.") from None
+
+    @classmethod
+    def _read(cls, archive: zipfile.ZipFile, allowance: int) -> "Bundle":
+        def member(name: str) -> bytes:
+            nonlocal allowance
+            allowance -= archive.getinfo(name).file_size
+            if allowance < 0:
+                raise InvalidInputError("The bundle unpacks to over 16 GiB, or 100 times its size.")
+            with archive.open(name) as file:
+                return file.read(archive.getinfo(name).file_size + 1)
+
+        def value(entry: Any) -> Any:
+            is_tensor = isinstance(entry, dict)
+            return (
+                tensors.from_bytes(member(entry["file"]), entry["dtype"], entry["shape"])
+                if is_tensor
+                else entry
+            )
+
+        manifest = json.loads(member(_MANIFEST))
+        if manifest["version"] != VERSION:
+            raise InvalidInputError(
+                f"The bundle has version {manifest['version']}, and this hexport reads {VERSION}."
+            )
+        cases = [
+            Case(
+                str(case["method"]),
+                list(map(value, case["inputs"])),
+                list(map(value, case["expected"])),
+            )
+            for case in manifest["cases"]
+        ]
+        if not cases:
+            raise InvalidInputError("The bundle has no cases.")
+        least = manifest["min_sqnr"]
+        return cls(member(_MODEL), cases, None if least is None else float(least))

@@ -1,0 +1,62 @@
+"""Tensors from and to arrays and bare bytes."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from hexport.backend.blob import Bytes
+from hexport.backend.encoding import AnyEncoding
+from hexport.backend.errors import InvalidInputError
+
+
+def as_tensor(value: Any) -> Any:
+    """A NumPy array as a tensor, and anything else as it is."""
+    if not isinstance(value, np.ndarray | np.generic):
+        return value
+    try:
+        return torch.from_numpy(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
+    except TypeError:
+        raise InvalidInputError(f"An array of {value.dtype} is not a tensor of numbers.") from None
+
+
+def type_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def to_bytes(tensor: torch.Tensor) -> bytes:
+    return tensor.detach().contiguous().reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+def from_bytes(data: Bytes, dtype: str, shape: Sequence[int]) -> torch.Tensor:
+    kind = getattr(torch, dtype, None)
+    if (
+        not isinstance(kind, torch.dtype)
+        or len(data) != math.prod(shape) * kind.itemsize
+        or min(shape, default=0) < 0
+    ):
+        raise InvalidInputError(
+            f"{len(data)} bytes are not a {dtype} tensor of shape {list(shape)}."
+        )
+    if not data:
+        return torch.empty(tuple(shape), dtype=kind)
+    return torch.frombuffer(bytearray(data), dtype=kind).reshape(tuple(shape))
+
+
+def as_stored(values: Sequence[Any], encodings: Sequence[AnyEncoding | None]) -> list[Any]:
+    """Real inputs as the integers that a file with integer inputs takes."""
+    return [
+        torch.from_numpy(encoding.quantize(x.float().numpy()))
+        if encoding and x.is_floating_point()
+        else x
+        for x, encoding in zip(values, encodings, strict=True)
+    ]
+
+
+def as_real(values: Sequence[Any], encodings: Sequence[AnyEncoding | None]) -> list[Any]:
+    return [
+        torch.from_numpy(np.asarray(encoding.dequantize(x.numpy()))) if encoding else x
+        for x, encoding in zip(values, encodings, strict=True)
+    ]

@@ -1,0 +1,3 @@
+from hexport.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,189 @@
+"""The command line. It imports nothing heavy until a command runs, so help is instant."""
+
+import argparse
+import importlib
+import json
+import logging
+import math
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from hexport import __version__
+from hexport.backend import errors
+from hexport.backend.socs import DEFAULT_SOC
+
+_EXIT_CODES = {
+    errors.AccuracyError: 1,
+    errors.InvalidInputError: 2,
+    errors.DeviceError: 4,
+    errors.HexportError: 3,
+    OSError: 2,
+}
+_EPILOG = """exit codes: 0 done, 1 a check failed, 2 bad input, 3 cannot lower or load, 4 device trouble
+
+example: hexport lower hf:microsoft/resnet-50 --soc "Snapdragon 8 Gen 3" -o resnet.pte"""
+
+
+def _model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="model.pt2, package.module:factory, hf:NAME, or a name in the zoo")
+    add("-i", "--input", nargs="+", metavar="FILE", help="example inputs: .npy, .npz or .pt")
+    add("--soc", default=DEFAULT_SOC, help="part number or product name (default: %(default)s)")
+    add("-p", "--precision", default="fp16", help="fp16, 8a8w, 16a8w, ..., auto, or a recipe.toml")
+    add(
+        "-c",
+        "--calibration",
+        metavar="PATH",
+        help="a data file, a folder of them, or an input list",
+    )
+    add("--thorough", action="store_true", help="round weights with GPTQ: slower, more accurate")
+    add("--keep-on-cpu", nargs="+", default=[], metavar="NAME", help="modules or operators")
+    add("--no-rewrites", dest="rewrites", action="store_false", help="keep the graph's own shape")
+    add("--html", metavar="FILE", help="write the report as a page, with accuracy by layer")
+
+
+def _device_arguments(parser: argparse.ArgumentParser, **device: Any) -> None:
+    add = parser.add_argument
+    add("--device", metavar="SERIAL", **device)
+    add(
+        "--sdk",
+        metavar="FOLDER",
+        help="Qualcomm's SDK, for its Android files (default: QNN_SDK_ROOT)",
+    )
+    add("--runner", metavar="FILE", help="ExecuTorch's qnn_executor_runner (default: qnn-net-run)")
+    add("--soc", help="the SoC, if the device does not say")
+
+
+def _min_sqnr(text: str) -> float | None:
+    return None if text.lower() == "none" else float(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    raw = argparse.RawDescriptionHelpFormatter
+    root = argparse.ArgumentParser(
+        "hexport",
+        description="PyTorch models on Qualcomm's Hexagon NPU.",
+        epilog=_EPILOG,
+        formatter_class=raw,
+    )
+    root.add_argument("--version", action="version", version=__version__)
+    commands = root.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        parser = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=f"example: hexport {name} {example}",
+            formatter_class=raw,
+        )
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+        return parser
+
+    one_device = {"nargs": "?", "const": "", "help": "use a device over adb; alone, the only one"}
+    least = {"type": _min_sqnr, "default": argparse.SUPPRESS, "metavar": "DB"}
+    lower = command(
+        "lower", "compile a model to a .pte, and check it", "Conv2dSequential -p 8a8w -o model.pte"
+    )
+    _model_arguments(lower)
+    add = lower.add_argument
+    add("-o", "--output", metavar="FILE", help="default: the model's name, with .pte")
+    add("--min-sqnr", help="the least accuracy to accept, or none", **least)
+    add("--no-verify", dest="verify", action="store_false", help="skip the check on the emulator")
+    add("--strict", action="store_true", help="fail if anything would run on the CPU")
+    add("--tune", action="store_true", help="compile alternatives, and keep the fastest")
+    add("--integer-io", action="store_true", help="take and give quantized integers")
+    add("--cpu-copy", action="store_true", help="carry a CPU version too")
+    add("--bundle", metavar="FILE", help="also write a test bundle")
+    add("--save-recipe", metavar="FILE", help="also write the precision of each part")
+
+    run = command(
+        "run", "run a .pte or a test bundle, here or on a device", "model.pte -i x.npy -o y.npz"
+    )
+    add = run.add_argument
+    add("file")
+    add(
+        "-i",
+        "--input",
+        nargs="+",
+        metavar="FILE",
+        help="data files or an input list (default: noise)",
+    )
+    add("-o", "--output", metavar="FILE", help="write the outputs as .npz")
+    add(
+        "--expected",
+        nargs="+",
+        metavar="FILE",
+        help="outputs to compare with (on a device, default: the emulator's)",
+    )
+    add("--min-sqnr", help="the least agreement to accept (default: 20), or none", **least)
+    add("--method", help="default: forward, or the only one")
+    add("--iterations", type=int, default=10, help="timed runs on a device (default: %(default)s)")
+    add("--timeout", type=float, default=120, help="seconds on a device (default: %(default)s)")
+    _device_arguments(run, **one_device)
+
+    compare = command(
+        "compare", "name the first layer that differs from PyTorch", "model.pt2 --html layers.html"
+    )
+    _model_arguments(compare)
+    compare.add_argument(
+        "--threshold", type=float, metavar="DB", help="default: 30, or 12 quantized"
+    )
+
+    command("inspect", "describe a .pte, a context binary or a bundle", "model.pte").add_argument(
+        "file"
+    )
+
+    extract = command("extract", "take the context binaries out of a .pte", "model.pte -o contexts")
+    extract.add_argument("file")
+    extract.add_argument("-o", "--output", default=".", metavar="FOLDER", help="default: here")
+
+    test = command(
+        "test", "run the zoo or test bundles", "--device A B --sdk ~/qairt --junit out.xml"
+    )
+    test.add_argument(
+        "targets",
+        nargs="*",
+        metavar="NAME",
+        help="bundles, folders of them, or zoo names (default: the zoo)",
+    )
+    test.add_argument("-p", "--precision", nargs="+", default=["fp16"], help="for the zoo")
+    test.add_argument("--junit", metavar="FILE", help="write JUnit XML")
+    _device_arguments(test, nargs="*", help="devices to share the work; alone, all of them")
+
+    _device_arguments(
+        command("doctor", "check this machine and a device", "--device --sdk ~/qairt"), **one_device
+    )
+    return root
+
+
+def _for_json(value: Any) -> Any:
+    """JSON has no infinity, which is what an exact result scores."""
+    if isinstance(value, dict):
+        return {key: _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_json(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    logging.disable(logging.WARNING)  # PyTorch's libraries warn of one another as they load.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that we clean up.
+    try:
+        outcome = getattr(importlib.import_module("hexport.commands"), arguments.command)(arguments)
+    except tuple(_EXIT_CODES) as error:
+        code = next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))
+        print(f"hexport: {error}", file=sys.stderr)
+        if arguments.json:
+            print(json.dumps({"error": str(error), "exit_code": code}))
+        return code
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logging.disable(logging.NOTSET)
+        signal.signal(signal.SIGTERM, previous)
+    print(json.dumps(_for_json(outcome.data), indent=2) if arguments.json else outcome.text)
+    return 0 if outcome.passed else 1

@@ -1,0 +1,121 @@
+"""`hexport.compare`: which layer is the first to go wrong."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from hexport.backend.accuracy import sqnr
+from hexport.backend.emulation import run_finished
+from hexport.backend.errors import InvalidInputError
+from hexport.backend.ir import HALF_MAX
+from hexport.backend.program import Program, module_of, source_of
+from hexport.backend.registry import aten, target_of
+from hexport.backend.socs import DEFAULT_SOC, Soc
+from hexport.backend.specs import Options
+from hexport.capture import Exportable, quiet
+from hexport.job import Job, Request
+from hexport.lowering import split_settings
+from hexport.partitioner.plan import Plan, operator_name
+from hexport.quantizer.recipe import Recipe
+
+_WRONG_DB = {False: 30.0, True: 12.0}
+"""By whether the model is quantized."""
+
+
+@dataclass(frozen=True)
+class Layer:
+    module: str
+    operator: str
+    source: str
+    sqnr: float
+
+    def __str__(self) -> str:
+        return (
+            f"{self.sqnr:6.1f} dB  {self.module or '(the model)'}  {self.operator}  ({self.source})"
+        )
+
+
+@dataclass(frozen=True)
+class Comparison:
+    layers: list[Layer]
+    """In the order in which they run."""
+    threshold: float
+
+    @property
+    def first_wrong(self) -> Layer | None:
+        return next((layer for layer in self.layers if not layer.sqnr >= self.threshold), None)
+
+    def __str__(self) -> str:
+        wrong = self.first_wrong
+        verdict = (
+            f"First under {self.threshold:g} dB: {str(wrong).strip()}"
+            if wrong
+            else f"Every layer reaches {self.threshold:g} dB."
+        )
+        return "\n".join([*map(str, self.layers), verdict])
+
+
+def _is_worth_exposing(node: Node, value: Any) -> bool:
+    """A module's result. Exposing what is inside one would keep it from being fused."""
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point() or not value.numel():
+        return False
+    here = module_of(node)
+    leaves = len(here) <= 1 or any(module_of(user) != here for user in node.users)
+    before_norm = all(target_of(user) == aten.batch_norm.default for user in node.users)
+    # A mask, or a value that is carried rescaled, could not leave in fp16.
+    return leaves and not before_norm and bool(value.abs().max() < HALF_MAX / 4)
+
+
+def compare(
+    model: Exportable,
+    example_inputs: Any = None,
+    soc: str | Soc = DEFAULT_SOC,
+    precision: str | Recipe | Path = "fp16",
+    calibration: Any = None,
+    threshold: float | None = None,
+    **settings: Any,
+) -> Comparison:
+    """Lower as `lower` would, but with each layer's result exposed, and run it on the emulator."""
+    asked, options = split_settings(settings)
+    if precision != "auto":
+        asked["min_sqnr"] = None
+    job, target = (
+        Job(
+            model, example_inputs, Request(precision, calibration, **asked | {"integer_io": False})
+        ),
+        Options.create(soc, **options),
+    )
+    expected: dict[Node, torch.Tensor] = {}
+
+    def taps(program: Program, inputs: list[Any] | None) -> set[Node]:
+        if inputs is None:
+            raise InvalidInputError("Comparing needs example inputs.")
+        values = Plan.on_cpu(program, target).evaluate(inputs)
+        expected.update(
+            {n: values[n] for n in program.operators if _is_worth_exposing(n, values[n])}
+        )
+        return set(expected)
+
+    with quiet():
+        job.prepare([target], taps)
+        job.compile(target)
+    layers = []
+    for plan in job.plans.values():
+        assert plan.examples is not None
+        actual = plan.evaluate(
+            plan.examples, lambda part, x: run_finished(part.finished, target, x)
+        )
+        layers += [
+            Layer(
+                (module_of(node) or ("",))[-1],
+                operator_name(node),
+                source_of(node),
+                sqnr(expected[node], actual[node]),
+            )
+            for node in plan.program.operators
+            if node in expected and node in actual
+        ]
+    return Comparison(layers, _WRONG_DB[job.is_quantized] if threshold is None else threshold)

@@ -1,0 +1,102 @@
+"""`hexport.inspect`: what a .pte, a context binary or a bundle holds, whoever made it."""
+
+from collections import Counter
+from typing import Any
+
+from hexport.backend import blob, files
+from hexport.backend.specs import Options
+from hexport.runtime import contexts, pte
+
+
+def _end(value: Any) -> dict[str, Any]:
+    if isinstance(value, pte.TensorSpec):
+        return {"shape": list(value.shape), "dtype": value.dtype}
+    return {"value": repr(value)}
+
+
+def _method(method: pte.MethodSpec) -> dict[str, Any]:
+    return {
+        "inputs": [_end(method.values[index]) for index in method.inputs],
+        "outputs": [_end(method.values[index]) for index in method.outputs],
+        "delegates": [delegate.backend for delegate in method.delegates],
+        "cpu_operators": dict(Counter(method.kernels)),
+        "working_bytes": sum(method.buffer_sizes),
+    }
+
+
+def _options(delegate: pte.Delegate) -> dict[str, Any]:
+    options = Options.from_specs(delegate.specs)
+    shown = (
+        "performance_mode",
+        "shared_buffer",
+        "protection_domain",
+        "profile_level",
+        "spill_fill_bytes",
+    )
+    return {name: getattr(options, name) for name in shown}
+
+
+def inspect(source: files.PathLike | blob.Bytes) -> dict[str, Any]:
+    data = files.read(source)
+    if files.is_zip(data):
+        from hexport.runtime.bundle import Bundle  # It alone needs PyTorch, which loads slowly.
+
+        bundle = Bundle.load(data)
+        return inspect(bundle.model) | {
+            "kind": "test bundle",
+            "bytes": len(data),
+            "cases": len(bundle.cases),
+        }
+    if not pte.is_pte(data):
+        return {
+            "kind": "context binary",
+            "bytes": len(data),
+            "methods": {},
+            "contexts": {"context": contexts.summary(data)},
+        }
+    methods = pte.read(data)
+    return {
+        "kind": "pte",
+        "bytes": len(data),
+        "methods": {name: _method(method) for name, method in methods.items()},
+        "contexts": {
+            name: contexts.summary(delegate.data) | {"options": _options(delegate)}
+            for name, delegate in contexts.distinct(methods).items()
+        },
+    }
+
+
+def _tensors(label: str, ends: list[dict[str, Any]]) -> list[str]:
+    def show(end: dict[str, Any]) -> str:
+        scale = (
+            f"  scale {end['scale']:.6g}, zero point {end['zero_point']}" if "scale" in end else ""
+        )
+        return (
+            end.get("value")
+            or f"{end['dtype']}{end['shape']}  {end.get('name', '')}{scale}".strip()
+        )
+
+    return [f"    {label:<7}{show(end)}" for end in ends]
+
+
+def as_text(description: dict[str, Any]) -> str:
+    lines = [f"{description['kind']}, {description['bytes']:,} bytes"]
+    for name, method in description["methods"].items():
+        on_cpu = ", ".join(f"{count} x {op}" for op, count in method["cpu_operators"].items())
+        lines += [
+            f"method {name}",
+            *_tensors("input", method["inputs"]),
+            *_tensors("output", method["outputs"]),
+        ]
+        lines += [
+            f"    delegates: {', '.join(method['delegates']) or 'none'}",
+            f"    on the CPU: {on_cpu or 'nothing'}",
+        ]
+    for name, context in description["contexts"].items():
+        lines.append(
+            f"context {name}: {context['soc']} (HTP V{context['htp']}), QNN {context['qnn_version']}, {context['bytes']:,} bytes"
+        )
+        for graph_name, graph in context["graphs"].items():
+            lines += [f"  graph {graph_name}: {graph['vtcm_mb']} MB of VTCM"]
+            lines += [*_tensors("input", graph["inputs"]), *_tensors("output", graph["outputs"])]
+    return "\n".join(lines)

@@ -1,0 +1,53 @@
+"""The tests that `hexport test` runs. It passes what to run in a JSON file."""
+
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+from hexport import Bundle, Device, lower
+from hexport.backend.socs import DEFAULT_SOC
+from hexport.test_models import zoo
+
+_LEAST_DB = {"fp16": 40.0}
+_LEAST_QUANTIZED_DB = 18.0
+
+_settings: dict[str, Any] = json.loads(Path(os.environ["HEXPORT_TEST_SETTINGS"]).read_text())
+
+
+@functools.cache
+def _device() -> Device | None:
+    """Each of xdist's workers has one device to itself."""
+    if not _settings["devices"]:
+        return None
+    worker = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    serial = _settings["devices"][worker % len(_settings["devices"])]
+    return Device(serial, _settings["sdk"], _settings["runner"], _settings["soc"])
+
+
+def _replay(bundle: Bundle, record_property: Any) -> None:
+    device = _device()
+    record_property("device", device.serial if device else "emulator")
+    record_property("sqnr", min(bundle.replay(device)))
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    metafunc.parametrize(("name", "precision"), _settings["cases"])
+
+
+def test_model(name: str, precision: str, record_property: Any) -> None:
+    """`precision` is "bundle" if `name` is the path of one."""
+    if precision == "bundle":
+        _replay(Bundle.load(name), record_property)
+        return
+    specimen, device = zoo.find(name), _device()
+    soc = device.soc if device else _settings["soc"] or DEFAULT_SOC
+    least = _LEAST_DB.get(precision, _LEAST_QUANTIZED_DB)
+    lowered = lower(
+        specimen.build(), specimen.inputs(), soc, precision, specimen.calibration(), min_sqnr=least
+    )
+    assert not lowered.report.fallbacks, str(lowered.report)
+    _replay(lowered.bundle(), record_property)
