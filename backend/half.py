@@ -143,10 +143,7 @@ class _Trial:
                 self.lost.add(tensor)
         if node.op in _MAGNIFY_SMALL and (inputs[-1].abs() < _SMALLEST_PRECISE).any():
             self.lost.add(node.inputs[-1])
-        # A whole division corrects its rounding with comparisons, which are steps too.
-        if node.op in STEPS or (
-            node.op in COMPARISONS and any(s.origin == node.origin for s in self.steps)
-        ):
+        if node.op in STEPS:
             self.steps[node] = result
         return results
 

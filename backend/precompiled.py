@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from hexport.backend import blob
 from hexport.backend.errors import HexportError, LoweringError
 from hexport.backend.program import Program
 from hexport.backend.qnn.context import open_blob

@@ -21,15 +21,23 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from hexport.backend import ops  # noqa: F401 - ExecuTorch's own operators come with it
 from hexport.backend.errors import LoweringError
 from hexport.backend.ops.quantization import DEQUANTIZE, DEQUANTIZE_WEIGHTS
 from hexport.backend.registry import aten, target_of
 
-_NEEDS_ONLY_SHAPES = {
+_UNDEFINED = {
+    aten.empty.memory_format,
     aten.empty_like.default,
+    aten.empty_permuted.default,
+    aten.empty_strided.default,
+    aten.new_empty.default,
+    torch.ops.dim_order_ops._empty_dim_order.default,
+}
+"""Their memory might hold anything, NaN included, so zeros stand in."""
+_NEEDS_ONLY_SHAPES = {
     aten.fill.Scalar,
     aten.full_like.default,
-    aten.new_empty.default,
     aten.new_full.default,
     aten.new_ones.default,
     aten.new_zeros.default,
@@ -146,7 +154,7 @@ class Program:
             return
         if is_operator and (target._schema.is_mutable or is_random(node)):
             return
-        if not any(tensor.numel() for tensor in results_of(node)):
+        if target in _UNDEFINED or not any(tensor.numel() for tensor in results_of(node)):
             self.constants[node] = _blank(node)
         elif all(self.is_constant(source) or self._is_empty(source) for source in inputs):
             if target in (*DEQUANTIZE, *DEQUANTIZE_WEIGHTS) or self.encoded.intersection(inputs):

@@ -145,7 +145,7 @@ def _written():
         for x, number in ((image * 4, 1.5), (torch.arange(-9, 9), 4), (torch.arange(-9, 9), -4)):
             add(getattr(aten, name).Scalar, x, number)
     for mode in ("floor", "trunc"):
-        add(aten.div.Scalar_mode, torch.arange(-9.0, 9.0), 3, rounding_mode=mode)
+        add(aten.div.Scalar_mode, torch.arange(-9, 9), 3, rounding_mode=mode)
     for name in ("and", "or", "xor"):
         add(getattr(aten, f"bitwise_{name}").Scalar, image > 0, True)
     for target in (aten.clamp_min, aten.clamp_max):

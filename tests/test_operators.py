@@ -17,6 +17,7 @@ REFUSALS = (
     "training mode",
     "bitwise operators for bool only",
     "no integer power",
+    "whole quotient of real numbers",
     "no exact integer",
     "ranks integers in fp16",
     "a delegate cannot take or give the shape",

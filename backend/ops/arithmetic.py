@@ -47,9 +47,11 @@ def abs_(g: Builder, x: Value) -> Value:
 def _divide_whole(g: Builder, x: Operand, y: Operand, floor: bool) -> tuple[Value, Value]:
     """The quotient, rounded down or towards zero, and the remainder."""
     a, b = g.promoted(x, y, at_least=INT)
-    # HTP divides approximately, and may round either way: 6 / 3 can fall short of 2.
-    quotient = g.binary("Divide", a, b) if a.dtype == INT else round_(g, a / b)
-    quotient -= ((quotient * b - a) * sign(g, a) > 0).to(a.dtype) * sign(g, quotient)
+    if a.dtype != INT:
+        raise Unsupported("in fp16, a whole quotient of real numbers is often off by one")
+    # By a constant, HTP divides approximately, and may round away from zero.
+    quotient = g.binary("Divide", a, b)
+    quotient -= ((quotient * b - a) * sign(g, a) > 0).to(INT) * sign(g, quotient)
     rest = a - quotient * b
     if not floor:
         return quotient, rest

@@ -32,7 +32,7 @@ def pad_axis(g: Builder, x: Value, dim: int, before: int, after: int, value: flo
     return frame.leave(g.op("Pad", x, shape=shape, scheme=0, pad_amount=amounts))
 
 
-@lowers(aten.pad)
+@lowers(aten.pad, keep_whole=True)
 def pad(
     g: Builder, x: Value, amounts: Sequence[int], mode: str = "constant", value: float | None = None
 ) -> Value:
