@@ -40,6 +40,11 @@ def names_of(node: Node) -> list[str]:
     operators = [target_of(node), node.meta.get("original_aten")]
     for target in filter(lambda op: isinstance(op, torch._ops.OpOverload), operators):
         names += [str(target.overloadpacket), str(target)]
+    ancestors = list(node.meta.get("from_node") or ())
+    for ancestor in ancestors:  # What ExecuTorch decomposed to get this node.
+        ancestors += ancestor.from_node
+        if ancestor.target.startswith("aten."):
+            names += [ancestor.target.rpartition(".")[0], ancestor.target]
     return [*names, unit_of(node).rpartition(":")[2], unit_of(node)]
 
 

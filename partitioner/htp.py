@@ -1,16 +1,18 @@
 """The partitioner for ExecuTorch's own pipeline."""
 
+import warnings
 import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.export import ExportedProgram
 
-from hexport.backend import compilation, precompiled
+from hexport.backend import audit, compilation, precompiled
 from hexport.backend.decompose import is_irreducible, normalized
 from hexport.backend.delegate import BACKEND_ID, DRAFT, PORT, Draft
 from hexport.backend.program import Program, results_of
@@ -57,6 +59,7 @@ class HtpPartitioner(PrecompiledPartitioner):
         self.fallbacks: list[Fallback] = []
         self._examples: dict[tuple[Any, ...], list[Any] | None] = {}
         self._whole = weakref.WeakKeyDictionary[ExportedProgram, list[Any]]()
+        self._kept_whole: set[Any] = set()
         worker.start()
 
     def _examples_for(self, program: Program) -> list[Any] | None:
@@ -89,17 +92,27 @@ class HtpPartitioner(PrecompiledPartitioner):
             if whole:
                 plan = self._plan(Program(ep), edge=False)
                 plan.draft()
+                if all(audit.is_affordable(part.graph) for part in plan.partitions):
+                    settle({"forward": plan})  # Quick enough to ask the compiler as well.
                 whole -= {target_of(node) for node in (*plan.reasons, *plan.program.encoded)}
             self._whole[ep] = list(whole)
+            self._kept_whole |= whole
         # Only given a filter does ExecuTorch let through an operator that it cannot decompose.
-        return self._whole[ep], (lambda node: True) if any(
-            map(is_irreducible, self._whole[ep])
-        ) else None
+        needs_filter = any(map(is_irreducible, self._whole[ep]))
+        return self._whole[ep], (lambda node: True) if needs_filter else None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         plan, cache = self._plan(Program(exported_program), edge=True), compilation.Cache()
         settle({"forward": plan}, cache=cache)
         self.fallbacks = plan.fallbacks
+        refused = {target_of(node) for node in plan.reasons}
+        for op in self._kept_whole & refused:
+            if torch.Tag.core not in op.tags:
+                warnings.warn(
+                    f"The compiler refused an {op}, and ExecuTorch may have no kernel for it. "
+                    "Name its module in keep_on_cpu, or use hexport.lower, which decomposes it.",
+                    stacklevel=2,
+                )
         tags = {}
         for index, part in enumerate(plan.partitions):
             tag = f"htp_{index}"

@@ -19,10 +19,12 @@ from hexport.backend.registry import target_of
 from hexport.backend.rewrites import simplify
 from hexport.backend.selection import Selector, selects
 from hexport.backend.specs import Options
+from hexport.backend.state import IN_PLACE
 from hexport.backend.translate import objection, translate
 from hexport.partitioner.grouping import Partition, group
 
 INDEX_CAST = "casting the indices here spares the NPU from streaming the whole embedding table"
+ROW_WRITE = "writing only the new rows here spares copying the whole buffer back"
 
 State = dict[int, torch.Tensor]
 """Each buffer that has been changed, by the address of the model's own."""
@@ -75,6 +77,8 @@ class Plan:
         for node in program.operators:
             if any(selects(selector, node) for selector in keep_on_cpu):
                 self._leave(node, "you asked to keep it on the CPU")
+            elif IN_PLACE in node.meta:
+                self._leave(node, ROW_WRITE)
             elif reason := objection(program, node, edge):
                 self._leave(node, reason)
             elif options.rewrites and not strict and is_index_cast(node):

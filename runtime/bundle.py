@@ -72,7 +72,7 @@ class Bundle:
                 )
         return scores
 
-    def save(self, path: files.PathLike) -> None:
+    def to_bytes(self) -> bytes:
         buffer = io.BytesIO()
         with zipfile.ZipFile(buffer, "w") as archive:
 
@@ -94,7 +94,10 @@ class Bundle:
             manifest = {"version": VERSION, "min_sqnr": self.min_sqnr, "cases": cases}
             archive.writestr(_MANIFEST, json.dumps(manifest, indent=2))
             archive.writestr(_MODEL, self.model)
-        files.write(path, buffer.getbuffer())
+        return buffer.getvalue()
+
+    def save(self, path: files.PathLike) -> None:
+        files.write(path, self.to_bytes())
 
     @classmethod
     def load(cls, source: files.PathLike | blob.Bytes) -> "Bundle":

@@ -43,7 +43,10 @@ def make_sdk(root, version="2.49.40", archs=(73, 75)):
     """The layout of Qualcomm's SDK, with ExecuTorch's runner in it too."""
     libraries = ["aarch64-android/libQnnHtp.so", "aarch64-android/libQnnSystem.so"]
     for arch in archs:
-        libraries += [f"aarch64-android/libQnnHtpV{arch}Stub.so", f"hexagon-v{arch}/unsigned/libQnnHtpV{arch}Skel.so"]
+        libraries += [
+            f"aarch64-android/libQnnHtpV{arch}Stub.so",
+            f"hexagon-v{arch}/unsigned/libQnnHtpV{arch}Skel.so",
+        ]
     contents = {f"lib/{name}": name for name in libraries} | {"sdk.yaml": f"version: {version}\n"}
     for tool in ("qnn-net-run", "qnn-profile-viewer", "qnn_executor_runner"):
         contents[f"bin/aarch64-android/{tool}"] = _CLIENT.format(python=sys.executable)
@@ -63,18 +66,28 @@ def _flags(argv, values, switches=()):
 
 
 def _executor_runner(argv, cwd):
-    flags = _flags(argv, "model_path input_list_path output_folder_path method_index iteration warm_up".split())
+    flags = _flags(
+        argv, "model_path input_list_path output_folder_path method_index iteration warm_up".split()
+    )
     data = (cwd / flags.model_path).read_bytes()
     name, method = list(pte.read(data).items())[int(flags.method_index)]
     specs, calls = [method.values[index] for index in method.inputs], []
     for line in (cwd / flags.input_list_path).read_text().splitlines():
         raws = zip(line.split(" "), specs, strict=True)
-        calls.append((name, [tensors.from_bytes((cwd / f).read_bytes(), s.dtype, s.shape) for f, s in raws]))
+        calls.append(
+            (name, [tensors.from_bytes((cwd / f).read_bytes(), s.dtype, s.shape) for f, s in raws])
+        )
     for sample, outputs in enumerate(stock.run_calls(data, calls)):
         for index, output in enumerate(outputs):
-            (cwd / flags.output_folder_path / f"output_{sample}_{index}.raw").write_bytes(tensors.to_bytes(output))
-    times = [f"I 00:00 executorch] 1 inference took {ms} ms, avg {ms} ms" for ms in _times(len(calls))]
-    return "\n".join([*times, f"I 00:01 executorch] Total {len(calls)} inference took 99 ms, avg 9 ms"])
+            (cwd / flags.output_folder_path / f"output_{sample}_{index}.raw").write_bytes(
+                tensors.to_bytes(output)
+            )
+    times = [
+        f"I 00:00 executorch] 1 inference took {ms} ms, avg {ms} ms" for ms in _times(len(calls))
+    ]
+    return "\n".join(
+        [*times, f"I 00:01 executorch] Total {len(calls)} inference took 99 ms, avg 9 ms"]
+    )
 
 
 def _times(count):
@@ -89,11 +102,16 @@ def _net_run(argv, cwd):
     ((name, graph),) = context.info.graphs.items()
     lines = (cwd / flags.input_list).read_text().splitlines()
     for sample, line in enumerate(lines):
-        inputs = {key: np.fromfile(cwd / file, np.uint8) for key, file in (entry.split(":=") for entry in line.split())}
+        inputs = {
+            key: np.fromfile(cwd / file, np.uint8)
+            for key, file in (entry.split(":=") for entry in line.split())
+        }
         (folder := cwd / flags.output_dir / f"Result_{sample}").mkdir()
         for tensor, output in zip(graph.outputs, context.run(name, inputs), strict=True):
             output.tofile(folder / f"{tensor.name}_native.raw")
-    rows = (f"0,EXECUTE,{ms * 1000:.0f},US,NETRUN,ROOT,Graph 0: {name}" for ms in _times(len(lines)))
+    rows = (
+        f"0,EXECUTE,{ms * 1000:.0f},US,NETRUN,ROOT,Graph 0: {name}" for ms in _times(len(lines))
+    )
     (cwd / flags.output_dir / "qnn-profiling-data_0.log").write_text("\n".join(rows) + "\n")
     return "Finished Executing Graphs"
 
@@ -104,14 +122,20 @@ def _profile_viewer(argv, cwd):
     return ""
 
 
-_TOOLS = {"qnn_executor_runner": _executor_runner, "qnn-net-run": _net_run, "qnn-profile-viewer": _profile_viewer}
+_TOOLS = {
+    "qnn_executor_runner": _executor_runner,
+    "qnn-net-run": _net_run,
+    "qnn-profile-viewer": _profile_viewer,
+}
 
 
 class _Tool(socketserver.StreamRequestHandler):
     def handle(self):
         argv, cwd, environment = json.loads(self.rfile.readline())
         with contextlib.suppress(OSError):
-            self.wfile.write(json.dumps(self.server.device.run_tool(argv, Path(cwd), environment)).encode())
+            self.wfile.write(
+                json.dumps(self.server.device.run_tool(argv, Path(cwd), environment)).encode()
+            )
 
 
 class _Stream(io.RawIOBase):
@@ -141,7 +165,10 @@ class _Link(socketserver.StreamRequestHandler):
     def send(self, command, first, second, data=b""):
         magic = int.from_bytes(command, "little") ^ 0xFFFFFFFF
         with self.sending:
-            self.wfile.write(_HEADER.pack(command, first, second, len(data), sum(data) & 0xFFFFFFFF, magic) + data)
+            self.wfile.write(
+                _HEADER.pack(command, first, second, len(data), sum(data) & 0xFFFFFFFF, magic)
+                + data
+            )
 
     def handle(self):
         device, streams, self.sending = self.server.device, {}, threading.Lock()
@@ -156,7 +183,9 @@ class _Link(socketserver.StreamRequestHandler):
             elif command == b"OPEN":
                 streams[theirs] = stream = _Stream(self, theirs, theirs)
                 self.send(b"OKAY", theirs, theirs)
-                threading.Thread(target=self.serve, args=(stream, data.rstrip(b"\0").decode()), daemon=True).start()
+                threading.Thread(
+                    target=self.serve, args=(stream, data.rstrip(b"\0").decode()), daemon=True
+                ).start()
             elif command == b"WRTE":
                 streams[ours].arrived.put(data)
                 self.send(b"OKAY", ours, theirs)
@@ -197,7 +226,9 @@ class StandIn:
             (root / folder[1:]).mkdir(parents=True)
         (root / "vendor/lib64/libcdsprpc.so").touch()
         getprop = root / "bin/getprop"
-        getprop.write_text(f"#!/bin/sh\ncase $1 in ro.soc.model) echo {soc};; *abi) echo arm64-v8a;; esac\n")
+        getprop.write_text(
+            f"#!/bin/sh\ncase $1 in ro.soc.model) echo {soc};; *abi) echo arm64-v8a;; esac\n"
+        )
         getprop.chmod(0o755)
         self._servers = _Server(_Link, self), _Server(_Tool, self)
         self.serial = f"127.0.0.1:{self._servers[0].server_address[1]}"
@@ -208,8 +239,17 @@ class StandIn:
         return text
 
     def shell(self, command):
-        environment = {"PATH": f"{self.root}/bin:/usr/bin:/bin", "STANDIN_PORT": str(self._servers[1].server_address[1])}
-        done = subprocess.run(["sh", "-c", self._moved(command)], cwd=self.root, env=environment, capture_output=True, check=False)
+        environment = {
+            "PATH": f"{self.root}/bin:/usr/bin:/bin",
+            "STANDIN_PORT": str(self._servers[1].server_address[1]),
+        }
+        done = subprocess.run(
+            ["sh", "-c", self._moved(command)],
+            cwd=self.root,
+            env=environment,
+            capture_output=True,
+            check=False,
+        )
         return done.stdout + done.stderr
 
     def sync(self, stream):
@@ -226,7 +266,10 @@ class StandIn:
             elif kind == b"RECV":
                 data = Path(path).read_bytes()
                 chunks = (data[start : start + 65536] for start in range(0, len(data), 65536))
-                stream.write(b"".join(b"DATA" + struct.pack("<I", len(c)) + c for c in chunks) + b"DONE\0\0\0\0")
+                stream.write(
+                    b"".join(b"DATA" + struct.pack("<I", len(c)) + c for c in chunks)
+                    + b"DONE\0\0\0\0"
+                )
             elif kind == b"SEND":
                 data = b"".join(chunk for _, chunk in iter(packet, (b"DONE", b"")))
                 if self.fault == "full":
@@ -239,9 +282,14 @@ class StandIn:
 
     def run_tool(self, argv, cwd, environment):
         def has(variable, separator, pattern):
-            return any(any(Path(folder).glob(pattern)) for folder in environment[variable].split(separator))
+            return any(
+                any(Path(folder).glob(pattern)) for folder in environment[variable].split(separator)
+            )
 
-        if not (has("LD_LIBRARY_PATH", ":", "libQnnHtpV*Stub.so") and has("ADSP_LIBRARY_PATH", ";", "*Skel.so")):
+        if not (
+            has("LD_LIBRARY_PATH", ":", "libQnnHtpV*Stub.so")
+            and has("ADSP_LIBRARY_PATH", ";", "*Skel.so")
+        ):
             return 1, "Failed to load skel, error: 4000"
         if self.fault == "hang":
             time.sleep(30)

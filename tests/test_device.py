@@ -25,7 +25,9 @@ SPECIMEN = ZOO["Conv2dCat"]
 
 
 def adb(*arguments):
-    return subprocess.run(["adb", *arguments], capture_output=True, text=True, timeout=30, check=False).stdout
+    return subprocess.run(
+        ["adb", *arguments], capture_output=True, text=True, timeout=30, check=False
+    ).stdout
 
 
 @pytest.fixture
@@ -37,7 +39,11 @@ def plug(tmp_path, monkeypatch):
     for name, value in (quiet | {"ANDROID_ADB_SERVER_PORT": str(port)}).items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("ADB_SERVER_SOCKET", raising=False)
-    server = subprocess.Popen(["adb", "nodaemon", "server"], env=os.environ | {"HOME": str(tmp_path)}, stderr=subprocess.DEVNULL)
+    server = subprocess.Popen(
+        ["adb", "nodaemon", "server"],
+        env=os.environ | {"HOME": str(tmp_path)},
+        stderr=subprocess.DEVNULL,
+    )
     for _ in range(200):
         with socket.socket() as client:
             if client.connect_ex(("127.0.0.1", port)) == 0:
@@ -91,8 +97,14 @@ def test_runs_times_and_pushes_only_what_changed(plug, sdk, runner, lowered, wit
 
 def test_net_run_takes_an_index_cast_but_no_other_cpu_work(plug, sdk):
     plug()
-    device, table, ids = hexport.Device(sdk=sdk), nn.Embedding(2**15, 32), (torch.tensor([[5, 30000]]),)
-    assert_matches(device.run(hexport.lower(table, ids, SOC).buffer, ids).outputs, eager(table, ids))
+    device, table, ids = (
+        hexport.Device(sdk=sdk),
+        nn.Embedding(2**15, 32),
+        (torch.tensor([[5, 30000]]),),
+    )
+    assert_matches(
+        device.run(hexport.lower(table, ids, SOC).buffer, ids).outputs, eager(table, ids)
+    )
     mixed = hexport.lower(Function(lambda x: x.relu() + torch.rand(3)), (torch.ones(3),), SOC)
     with pytest.raises(hexport.DeviceError, match="wholly one delegate"):
         device.run(mixed.buffer, [torch.ones(3)])
@@ -103,7 +115,9 @@ def test_refuses_another_htp_or_a_newer_qnn(plug, sdk, lowered, tmp_path):
     with pytest.raises(hexport.DeviceError, match=r"built for HTP V73.*has V75.*soc=SM8650"):
         hexport.Device(newer.serial, sdk).run(lowered.buffer, SPECIMEN.inputs())
     with pytest.raises(hexport.DeviceError, match=r"older 2\.37"):
-        hexport.Device(same.serial, make_sdk(tmp_path / "old", "2.37.0")).run(lowered.buffer, SPECIMEN.inputs())
+        hexport.Device(same.serial, make_sdk(tmp_path / "old", "2.37.0")).run(
+            lowered.buffer, SPECIMEN.inputs()
+        )
     with pytest.raises(hexport.InvalidInputError, match="Expected 2 inputs"):
         hexport.Device(same.serial, sdk).run(lowered.buffer, SPECIMEN.inputs()[:1])
 
@@ -140,28 +154,37 @@ def test_a_fault_is_a_clear_error_and_never_old_outputs(plug, sdk, runner, lower
     device.run(lowered.buffer, SPECIMEN.inputs(), iterations=0)
     standin.fault = fault
     with pytest.raises(hexport.DeviceError, match=message):
-        device.run(lowered.buffer, SPECIMEN.inputs(), iterations=0, timeout=2 if fault == "hang" else 60)
+        device.run(
+            lowered.buffer, SPECIMEN.inputs(), iterations=0, timeout=2 if fault == "hang" else 60
+        )
 
 
 def test_two_runs_share_a_device(plug, sdk, runner, lowered):
     plug()
 
     def run(seed):
-        return hexport.Device(sdk=sdk, runner=runner).run(lowered.buffer, SPECIMEN.inputs(seed), iterations=0)
+        return hexport.Device(sdk=sdk, runner=runner).run(
+            lowered.buffer, SPECIMEN.inputs(seed), iterations=0
+        )
 
     with ThreadPoolExecutor(3) as pool:
         for seed, result in enumerate(pool.map(run, range(3))):
             assert_matches(result.outputs, eager(SPECIMEN.build(), SPECIMEN.inputs(seed)))
 
 
-def test_the_run_command_with_awkward_names(plug, sdk, runner, lowered, tmp_path, capsys, monkeypatch):
+def test_the_run_command_with_awkward_names(
+    plug, sdk, runner, lowered, tmp_path, capsys, monkeypatch
+):
     monkeypatch.chdir(tmp_path)
-    standin, model = plug(), tmp_path / "it's a \"model\"; touch pwned.pte"
+    standin, model = plug(), tmp_path / 'it\'s a "model"; touch pwned.pte'
     lowered.save(model)
     renamed = runner.parent / "a $(touch pwned) b" / runner.name
     renamed.parent.mkdir()
     runner.rename(renamed)
-    assert main(["run", str(model), "--device", "--sdk", str(sdk), "--runner", str(renamed), "--json"]) == 0
+    assert (
+        main(["run", str(model), "--device", "--sdk", str(sdk), "--runner", str(renamed), "--json"])
+        == 0
+    )
     result = json.loads(capsys.readouterr().out)
     assert (result["sqnr"], result["latency_ms"]["median"]) == ("inf", 5.5)
     assert standin.serial in result["on"]
@@ -183,7 +206,12 @@ def test_doctor_finds_each_fault(plug, sdk, capsys):
 
 def test_the_whole_zoo_over_two_devices(plug, sdk, runner, lowered, tmp_path):
     standins, junit = [plug(), plug(soc="SM8650")], tmp_path / "junit.xml"
-    assert main(["test", "--device", "--sdk", str(sdk), "--runner", str(runner), "--junit", str(junit)]) == 0
+    assert (
+        main(
+            ["test", "--device", "--sdk", str(sdk), "--runner", str(runner), "--junit", str(junit)]
+        )
+        == 0
+    )
     suite = ElementTree.parse(junit).find("testsuite")
     assert (suite.get("tests"), suite.get("failures")) == (str(len(ZOO)), "0")
     assert all(standin.runs for standin in standins)

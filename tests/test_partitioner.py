@@ -49,8 +49,12 @@ def test_the_report_says_where_and_why():
     assert (fallback.operator, fallback.reason[:7]) == ("aten.fmod.Scalar", "in fp16")
     assert fallback.source.startswith("test_partitioner.py:")
     partitioner = HtpPartitioner(compile_specs(SOC))
-    to_edge_transform_and_lower(torch.export.export(Interrupted(), IMAGE), partitioner=[partitioner])
-    assert [(f.reason, f.source) for f in partitioner.fallbacks] == [(fallback.reason, fallback.source)]
+    to_edge_transform_and_lower(
+        torch.export.export(Interrupted(), IMAGE), partitioner=[partitioner]
+    )
+    assert [(f.reason, f.source) for f in partitioner.fallbacks] == [
+        (fallback.reason, fallback.source)
+    ]
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -75,12 +79,20 @@ def test_to_backend_lowers_a_whole_program():
     specimen = ZOO["SimpleModel"]
     edge = to_edge(torch.export.export(specimen.build(), specimen.inputs())).exported_program()
     module = to_backend(BACKEND_ID, edge, compile_specs(SOC))
-    assert_matches(stock.run(module.buffer(), specimen.inputs()), eager(specimen.build(), specimen.inputs()))
+    assert_matches(
+        stock.run(module.buffer(), specimen.inputs()), eager(specimen.build(), specimen.inputs())
+    )
     with pytest.raises(hexport.LoweringError, match="fmod.*HtpPartitioner"):
-        to_backend(BACKEND_ID, to_edge(torch.export.export(Interrupted(), IMAGE)).exported_program(), compile_specs(SOC))
+        to_backend(
+            BACKEND_ID,
+            to_edge(torch.export.export(Interrupted(), IMAGE)).exported_program(),
+            compile_specs(SOC),
+        )
 
 
-@pytest.mark.parametrize("selector", ["pool", nn.MaxPool2d, "MaxPool2d", aten.max_pool2d, "aten.max_pool2d.default"])
+@pytest.mark.parametrize(
+    "selector", ["pool", nn.MaxPool2d, "MaxPool2d", aten.max_pool2d, "aten.max_pool2d.default"]
+)
 def test_keep_on_cpu(selector):
     lowered = hexport.lower(Interrupted(), IMAGE, keep_on_cpu=[selector], fallback="portable")
     assert [f.module for f in lowered.report.fallbacks if "you asked" in f.reason] == ["pool"]
@@ -92,7 +104,11 @@ def test_keep_on_cpu(selector):
 def test_keep_on_cpu_through_executorch(selector):
     model, x = nn.Sequential(nn.Linear(4, 4), nn.Tanh()), (r(2, 4),)
     partitioner = HtpPartitioner(compile_specs(SOC), keep_on_cpu=[selector])
-    data = to_edge_transform_and_lower(torch.export.export(model, x), partitioner=[partitioner]).to_executorch().buffer
+    data = (
+        to_edge_transform_and_lower(torch.export.export(model, x), partitioner=[partitioner])
+        .to_executorch()
+        .buffer
+    )
     assert "aten::addmm.out" in placement(data)[1]
     assert_matches(stock.run(data, x), eager(model, x))
 
@@ -106,11 +122,15 @@ def test_strict():
     with pytest.raises(hexport.LoweringError, match=r"(?s)strict=True.*aten\.fmod"):
         hexport.lower(Interrupted(), IMAGE, strict=True)
     with pytest.raises(hexport.LoweringError, match="aten.fmod"):
-        to_edge(torch.export.export(Interrupted(), IMAGE)).to_backend(HtpPartitioner(compile_specs(), strict=True))
+        to_edge(torch.export.export(Interrupted(), IMAGE)).to_backend(
+            HtpPartitioner(compile_specs(), strict=True)
+        )
     check(nn.Embedding(2**15, 32), (torch.tensor([3, 30000]),), strict=True)
 
 
-@pytest.mark.parametrize(("function", "settings"), [(torch.lgamma, {}), (torch.erfinv, {"keep_on_cpu": ["aten.erfinv"]})])
+@pytest.mark.parametrize(
+    ("function", "settings"), [(torch.lgamma, {}), (torch.erfinv, {"keep_on_cpu": ["aten.erfinv"]})]
+)
 def test_an_operator_with_no_cpu_kernel_is_refused_by_name(function, settings):
     with pytest.raises(hexport.LoweringError, match=f"(?s)no CPU kernel.*{function.__name__}"):
         hexport.lower(Function(lambda x: function(x.sigmoid())), (r(4),), **settings)
@@ -162,12 +182,23 @@ def test_a_lowering_that_raises_sends_its_node_to_the_cpu(registry):
     assert lowered.verify() > 45
 
 
-@pytest.mark.parametrize(("fault", "said", "route"), [("crash", "SIGABRT", "lower"), ("fail", "1002", "lower"), ("hang", "no answer", "lower"), ("fail", "", "transform_and_lower")])
+@pytest.mark.parametrize(
+    ("fault", "said", "route"),
+    [
+        ("crash", "SIGABRT", "lower"),
+        ("fail", "1002", "lower"),
+        ("hang", "no answer", "lower"),
+        ("fail", "", "transform_and_lower"),
+    ],
+)
 def test_a_failing_compiler_is_survived(monkeypatch, fault, said, route):
     monkeypatch.setenv("FAULT", fault)
     monkeypatch.setattr(compiler, "compile_context", faulty_compiler.compile_context)
     worker.stop()
-    model, x = Function(lambda x: F.scaled_dot_product_attention(x * 2, x, x).relu() + 1), (r(1, 2, 4, 8),)
+    model, x = (
+        Function(lambda x: F.scaled_dot_product_attention(x * 2, x, x).relu() + 1),
+        (r(1, 2, 4, 8),),
+    )
     timeout = {"compile_timeout": 1.5} if fault == "hang" else {}
     if route == "lower":
         lowered = hexport.lower(model, x, SOC, **timeout)
@@ -234,7 +265,9 @@ def test_changes_in_place_keep_their_meaning(route):
 def test_beside_xnnpack(htp_first):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(2), nn.LayerNorm(64), nn.Linear(64, 5))
     both = [HtpPartitioner(compile_specs(SOC), keep_on_cpu=["0"]), XnnpackPartitioner()]
-    edge = to_edge_transform_and_lower(torch.export.export(model, IMAGE), partitioner=both if htp_first else both[::-1])
+    edge = to_edge_transform_and_lower(
+        torch.export.export(model, IMAGE), partitioner=both if htp_first else both[::-1]
+    )
     data = edge.to_executorch().buffer
     assert placement(data)[0] >= 1
     assert "XnnpackBackend" in placement(data)[1]
@@ -254,12 +287,24 @@ def test_a_channels_last_program_keeps_its_layout():
 
 def test_delegates_carry_debug_handles():
     specimen = ZOO["Conv2dSequential"]
-    edge = to_edge_transform_and_lower(torch.export.export(specimen.build(), specimen.inputs()), partitioner=[HtpPartitioner(compile_specs())])
+    edge = to_edge_transform_and_lower(
+        torch.export.export(specimen.build(), specimen.inputs()),
+        partitioner=[HtpPartitioner(compile_specs())],
+    )
     delegate = edge.exported_program().graph_module.lowered_module_0
-    handles = {n.meta["debug_handle"] for n in delegate.original_module.graph.nodes if "convolution" in n.name}
+    handles = {
+        n.meta["debug_handle"]
+        for n in delegate.original_module.graph.nodes
+        if "convolution" in n.name
+    }
     assert len(handles) == 2
-    assert {handle for each in delegate.meta["debug_handle_map"].values() for handle in each} == handles
-    assert edge.to_executorch().delegate_map["forward"][0]["delegate_map"] == delegate.meta["debug_handle_map"]
+    assert {
+        handle for each in delegate.meta["debug_handle_map"].values() for handle in each
+    } == handles
+    assert (
+        edge.to_executorch().delegate_map["forward"][0]["delegate_map"]
+        == delegate.meta["debug_handle_map"]
+    )
 
 
 BESIDE_THE_INCUMBENT = """
@@ -281,7 +326,12 @@ open(f"{sys.argv[1]}/ours.pte", "wb").write(ours.to_executorch().buffer)
 
 
 def test_the_incumbents_files_and_specs_work_here(tmp_path):
-    subprocess.run([sys.executable, "-c", BESIDE_THE_INCUMBENT, tmp_path], env=stock.ENVIRONMENT, check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-c", BESIDE_THE_INCUMBENT, tmp_path],
+        env=stock.ENVIRONMENT,
+        check=True,
+        capture_output=True,
+    )
     for file, name in (("Conv2dCat", "Conv2dCat"), ("IndexPut", "IndexPut"), ("ours", "IndexPut")):
         inputs, path = ZOO[name].inputs(), tmp_path / f"{file}.pte"
         assert_matches(hexport.load(path)(*inputs), eager(ZOO[name].build(), inputs))
@@ -289,4 +339,7 @@ def test_the_incumbents_files_and_specs_work_here(tmp_path):
     assert b"hexport1" in (tmp_path / "ours.pte").read_bytes()
     (binary,) = hexport.extract_contexts(tmp_path / "Conv2dCat.pte", tmp_path)
     wrapped, inputs = hexport.ContextBinary(binary), ZOO["Conv2dCat"].inputs()
-    assert_matches(stock.run(hexport.lower(wrapped, inputs).buffer, inputs), eager(ZOO["Conv2dCat"].build(), inputs))
+    assert_matches(
+        stock.run(hexport.lower(wrapped, inputs).buffer, inputs),
+        eager(ZOO["Conv2dCat"].build(), inputs),
+    )

@@ -20,9 +20,10 @@ from hexport.backend.errors import LoweringError
 from hexport.backend.program import call, results_of
 from hexport.backend.reference import torch_dtype
 from hexport.backend.registry import aten
+from hexport.backend.state import name_by_identity
 from hexport.partitioner.grouping import Partition
 from hexport.partitioner.htp import PrecompiledPartitioner
-from hexport.partitioner.plan import INDEX_CAST, Plan
+from hexport.partitioner.plan import INDEX_CAST, ROW_WRITE, Plan
 from hexport.runtime import pte
 
 
@@ -146,24 +147,20 @@ def assemble(
 ) -> bytes:
     blobs: dict[int, torch.Tensor] = {}
     programs = {method: _Outline(method, plan, blobs).export() for method, plan in plans.items()}
-    partitioners = {
-        method: [
-            PrecompiledPartitioner(),
-            *(
-                [_xnnpack()]
-                if xnnpack and any(f.reason != INDEX_CAST for f in plan.fallbacks)
-                else []
-            ),
-        ]
-        for method, plan in plans.items()
-    }
+    stateful = {method: plan.program.initial_state() for method, plan in plans.items()}
+    shares_state = sum(map(bool, stateful.values())) > 1
+    if shares_state:
+        name_by_identity((plan.program, programs[method]) for method, plan in plans.items())
+    partitioners = {method: [PrecompiledPartitioner()] for method in plans}
+    for method, plan in plans.items():
+        if xnnpack and any(f.reason not in (INDEX_CAST, ROW_WRITE) for f in plan.fallbacks):
+            partitioners[method].append(_xnnpack())
     partitioners |= {method: [_xnnpack()] for method in cpu_copies}
-    stateful = [plan.program.initial_state() for plan in plans.values()]
+    buffers = [node.name for state in stateful.values() for node in state]
     config = ExecutorchBackendConfig(
-        passes=[InitializedMutableBufferPass([node.name for state in stateful for node in state])]
-        if any(stateful)
-        else [],
-        memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=sum(map(bool, stateful)) > 1),
+        passes=[InitializedMutableBufferPass(buffers)] if buffers else [],
+        memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=shares_state),
+        run_reinplace_pass=any(ROW_WRITE in plan.reasons.values() for plan in plans.values()),
     )
     try:
         edge = to_edge_transform_and_lower(

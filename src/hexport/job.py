@@ -16,6 +16,7 @@ from hexport.backend.program import Program
 from hexport.backend.qnn import worker
 from hexport.backend.selection import Selector, require_matches
 from hexport.backend.specs import Options
+from hexport.backend.state import write_rows_in_place
 from hexport.capture import Captured, Exportable, FromPixels, ImageInput, Inputs, capture
 from hexport.partitioner.plan import Plan, settle
 from hexport.quantizer import auto
@@ -204,6 +205,9 @@ class Job:
         changed = [x for program in programs.values() for _, x in program.initial_state().values()]
         if changed and len(programs) > 1:
             programs = {m: Program(p.exported, p.graph, changed) for m, p in programs.items()}
+        if options.rewrites and not self.request.strict:
+            for program in programs.values():
+                write_rows_in_place(program)
         nodes = [node for program in programs.values() for node in program.graph.nodes]
         require_matches(self.request.keep_on_cpu, nodes, "keep_on_cpu")
         require_matches(self.recipe.overrides, nodes, "The recipe")

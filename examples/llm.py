@@ -1,0 +1,117 @@
+"""From a `transformers` language model to one .pte with `prefill` and `decode`, and then to text.
+
+python examples/llm.py "The capital of France is" --precision 16a8w --output llm.pte
+"""
+
+import argparse
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from pydoc_data.topics import topics
+from typing import Any
+
+import torch
+import transformers
+
+import hexport
+
+Step = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHUNK, CONTEXT = 32, 128
+
+
+class Cached(torch.nn.Module):
+    """The model, unedited, with a cache of fixed size. hexport keeps buffers between calls."""
+
+    def __init__(self, model: Any, context: int = CONTEXT) -> None:
+        super().__init__()
+        self.model, self.context, config = model, context, model.config
+        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        width = getattr(config, "head_dim", config.hidden_size // config.num_attention_heads)
+        for layer, kind in itertools.product(range(config.num_hidden_layers), ("keys", "values")):
+            self.register_buffer(f"{kind}_{layer}", torch.zeros(1, heads, context, width))
+
+    def forward(self, tokens: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        visible = torch.arange(self.context) <= positions[:, None]
+        return self.model(
+            tokens,
+            attention_mask=torch.where(visible, 0.0, -torch.inf)[None, None],
+            position_ids=positions[None],
+            past_key_values=_Writer(self, positions),
+        ).logits
+
+
+class _Writer(transformers.Cache):
+    def __init__(self, owner: Cached, positions: torch.Tensor) -> None:
+        super().__init__(layers=[])
+        self.owner, self.positions = owner, positions
+
+    def update(self, keys: Any, values: Any, layer: int, *_: Any, **__: Any) -> Any:
+        return [
+            self.owner.get_buffer(f"{kind}_{layer}").index_copy_(2, self.positions, new)
+            for kind, new in (("keys", keys), ("values", values))
+        ]
+
+
+def steps(tokens: Sequence[int], size: int, start: int = 0) -> Iterator[tuple[torch.Tensor, ...]]:
+    """The inputs of each call. Padding is harmless: its place in the cache is written over."""
+    for first in range(start, len(tokens), size):
+        chunk = [*tokens[first : first + size], *[0] * size][:size]
+        yield torch.tensor([chunk]), torch.arange(first, first + size)
+
+
+def lower(model: Cached, text: Sequence[int], chunk: int = CHUNK, **settings: Any) -> Any:
+    """`text` is the tokens to calibrate on."""
+    starts = range(0, len(text) - model.context + 1, model.context)
+    passages = [text[start : start + model.context] for start in starts]
+    calibration = {
+        "prefill": [step for passage in passages for step in steps(passage, chunk)],
+        "decode": [*steps(passages[-1], 1)][:: model.context // 8],
+    }
+    examples = {method: batches[0] for method, batches in calibration.items()}
+    return hexport.lower(
+        dict.fromkeys(examples, model), examples, calibration=calibration, **settings
+    )
+
+
+def generate(
+    prefill: Step, decode: Step, prompt: Sequence[int], count: int, chunk: int = CHUNK
+) -> list[int]:
+    """The likeliest next token, `count` times over."""
+    for step in steps(prompt, chunk):
+        logits = prefill(*step)
+    tokens = [*prompt, int(logits[0, (len(prompt) - 1) % chunk].argmax())]
+    while len(tokens) < len(prompt) + count:
+        tokens.append(int(decode(*next(steps(tokens, 1, len(tokens) - 1))).argmax()))
+    return tokens[len(prompt) :]
+
+
+def load(name: str = MODEL) -> tuple[Cached, Any, list[int]]:
+    """The model, its tokenizer, and some text to calibrate on: a page of Python's manual."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    text = tokenizer(" ".join(topics["execmodel"].split())).input_ids[: 4 * CONTEXT]
+    return Cached(model).eval(), tokenizer, text
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("prompt", nargs="?", default="The capital of France is")
+    parser.add_argument("--model", default=MODEL)
+    parser.add_argument("--precision", default="fp16")
+    parser.add_argument("--tokens", type=int, default=16)
+    parser.add_argument("--output", default="llm.pte")
+    arguments = parser.parse_args()
+    model, tokenizer, text = load(arguments.model)
+    prompt = tokenizer(arguments.prompt).input_ids
+    if not prompt or len(prompt) + arguments.tokens > CONTEXT:
+        parser.error(f"The prompt and the answer must come to at most {CONTEXT} tokens.")
+    lowered = lower(model, text, precision=arguments.precision)
+    lowered.save(arguments.output)
+    print(lowered.report)
+    with hexport.load(arguments.output) as npu:
+        answer = generate(npu.prefill, npu.decode, prompt, arguments.tokens)
+    print(arguments.prompt + tokenizer.decode(answer))
+
+
+if __name__ == "__main__":
+    main()
