@@ -83,7 +83,7 @@ def finish(graph: Graph, options: Options, tuning: Tuning | None) -> Graph:
 
 
 def _digest(graphs: dict[str, Graph], options: Options) -> bytes:
-    digest = hashlib.sha256(repr((library_folder(), options.target, options.dlbc)).encode())
+    digest = hashlib.sha256(repr((library_folder(), options)).encode())
     for name, graph in graphs.items():
         numbers = {tensor: number for number, tensor in enumerate(graph.tensors())}
         for tensor in numbers:
@@ -110,7 +110,7 @@ def compile_graphs(
             cache[key] = compile_graphs(graphs, options)
         return cache[key]
     work = sum(len(graph.nodes) / 5 + graph.weight_bytes / 1e6 for graph in graphs.values())
-    arguments = options.target, graphs, options.dlbc
+    arguments = options.target, graphs, options.dlbc, options.share_weights
     timeout = options.compile_timeout or 120 + work
     return worker.call(compiler.compile_context, *arguments, timeout=timeout)
 
@@ -229,10 +229,11 @@ def _attempt(
             with RefusedError.within(name):
                 _compile_or_blame(graph, options)
         raise
+    loads_here = len(graphs) == 1 or not options.share_weights
     for name, graph in finished.items():
         if audit.is_affordable(graph):
             with RefusedError.within(name):
-                _audit(graph, options, examples.get(name), (name, compiled))
+                _audit(graph, options, examples.get(name), (name, compiled) if loads_here else None)
     return finished, compiled
 
 

@@ -146,7 +146,7 @@ class HtpBackend(BackendDetails):  # type: ignore[misc]
         edge_programs: dict[str, list[ExportedProgram]],
         compile_specs: dict[str, list[list[CompileSpec]]],
     ) -> dict[str, list[PreprocessResult]]:
-        """The k-th partitions of all methods go into one context, where they share weights."""
+        """The k-th partitions of all methods go into one context, where they can share weights."""
         contexts: defaultdict[tuple[int, Options], dict[str, ExportedProgram]] = defaultdict(dict)
         results = {}
         for method, programs in edge_programs.items():

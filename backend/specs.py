@@ -40,7 +40,10 @@ _CHOICES = {
 }
 _HTP, _FP16, _LOG_ERRORS = 2, 1, 1
 # The runtime warns of a second spec, but skips a field that it does not know.
-_OUR_SLOT, _OUR_OPTIONS = 47, ("rewrites", "tune", "max_context_mb", "compile_timeout")
+_OUR_SLOT, _OUR_OPTIONS = (
+    47,
+    ("rewrites", "tune", "share_weights", "max_context_mb", "compile_timeout"),
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +59,8 @@ class Options:
     profile_level: ProfileLevel = "off"
     rewrites: bool = True
     tune: bool = False
+    share_weights: bool = False
+    """Off by default, because Qualcomm's emulator cannot load such a context."""
     max_context_mb: float = 1024
     compile_timeout: float | None = None
     spill_fill_bytes: int = 0

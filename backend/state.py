@@ -11,6 +11,7 @@ from torch.fx import Node
 from hexport.backend.program import Program, argument, is_static, results_of
 from hexport.backend.registry import aten
 
+SHARED_PREFIX = "shared_state_"
 IN_PLACE = "hexport_in_place"
 """In `node.meta`: the node writes rows into a buffer, and nothing else reads its result."""
 
@@ -62,7 +63,7 @@ def name_by_identity(methods: Iterable[tuple[Program, ExportedProgram]]) -> None
     for program, exported in methods:
         signature = exported.graph_signature
         for name, tensor in program.initial_state().values():
-            shared = f"state_{numbers.setdefault(tensor.data_ptr(), len(numbers))}"
+            shared = f"{SHARED_PREFIX}{numbers.setdefault(tensor.data_ptr(), len(numbers))}"
             for store in (exported.state_dict, exported.constants):
                 if name in store:
                     store[shared] = store.pop(name)

@@ -196,7 +196,8 @@ class Plan:
             if isinstance(step, Partition):
                 results = run_partition(step, [value_of(node) for node in step.inputs])
                 for node, result in zip(step.outputs, results, strict=True):
-                    values[node] = result.reshape(node.meta["val"].shape).to(node.meta["val"].dtype)
+                    fake = node.meta["val"]
+                    values[node] = result.reshape(fake.shape).to(fake.dtype).contiguous()
             else:
                 with torch.random.fork_rng(devices=[]):  # Every run draws the same numbers.
                     values[step] = call(step, value_of)

@@ -9,7 +9,7 @@ import torch
 from hexport.backend import half
 from hexport.backend.encoding import ChannelEncoding
 from hexport.backend.ir import Graph, Node, Tensor
-from hexport.backend.kinds import ADD, CHANNEL_AXES, MASK_CARRIERS, MOVES
+from hexport.backend.kinds import ADD, CHANNEL_AXES, CLAMPS, MASK_CARRIERS, MOVES
 from hexport.backend.reference import as_torch
 from hexport.quantizer import rounding
 from hexport.quantizer.ranges import SoftmaxRange
@@ -82,11 +82,14 @@ class Encoder:
         """A copy of the calibrated graph, node for node. `scheme_of` takes a node's origin."""
         source, readers = statistics.graph, statistics.consumers
         graph, masks = source.copy(), _masks(source, statistics)
-        wanted: dict[Node, int] = {}
+        makers, wanted = source.producers(), dict[Node, int]()
         for original, node in zip(source.nodes[::-1], graph.nodes[::-1], strict=True):
             result = original.output
             read_as = max((wanted[user] for user in readers[result]), default=0)
             own = (node.origin and scheme_of(node.origin).activation_bits) or 0
+            if own and node.op in CLAMPS and (layer := makers.get(original.inputs[0])):
+                # It fuses with the layer before it, and must not narrow that layer's result.
+                own = max(own, (layer.origin and scheme_of(layer.origin).activation_bits) or 0)
             if node.op in MOVES or node.op == "Cast":  # It has no precision but its readers'.
                 wanted[original] = 0 if node.delicate else own if result.name else read_as
             else:

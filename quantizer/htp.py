@@ -194,6 +194,8 @@ class _Annotator:
                 self.specs[result] = (
                     None if self._fuses_with_user(node) else self._activation(result, bits)
                 )
+        if inputs and self.qat and _kind(node) in _LAYERS | _TRANSPOSED:
+            inputs = {node.args[0]: None} | inputs  # Fusing a batch norm reads these by position.
         if inputs:
             node.meta["quantization_annotation"] = QuantizationAnnotation(inputs, _annotated=True)
 

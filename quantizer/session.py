@@ -20,6 +20,8 @@ from hexport.quantizer.statistics import Statistics
 
 _FIRST_SAMPLES = 2
 """How many samples equalization and prediction look at."""
+_BEST_DB = 60.0
+"""Past this, the error is that of HTP's own arithmetic, which is not simulated."""
 
 
 class Session:
@@ -98,4 +100,5 @@ class Session:
         simulators = {
             part: Simulator(graph, self.statistics[part].graph) for part, graph in finished.items()
         }
-        return worst_sqnr(self._expected, self.run(lambda part, x: simulators[part](x)))
+        outputs = self.run(lambda part, x: simulators[part](x))
+        return min(worst_sqnr(self._expected, outputs), _BEST_DB)

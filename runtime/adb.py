@@ -73,7 +73,7 @@ class Adb:
         self, script: str, timeout: float = _SECONDS, doing: str = "running a command"
     ) -> tuple[int, str]:
         """The exit status, and all that it printed. Old devices do not pass the status on."""
-        command = f"({script}) 2>&1; echo hexport-status:$?"
+        command = f"exec 2>&1; ({script}); echo hexport-status:$?"
         found = _STATUS.match(
             _adb("-s", self.serial, "shell", command, timeout=timeout, doing=doing)
         )

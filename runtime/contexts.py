@@ -64,9 +64,11 @@ def qnn_calls(name: str, method: pte.MethodSpec) -> Iterator[QnnCall]:
 def edge_encodings(
     name: str, method: pte.MethodSpec
 ) -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
+    types = {getattr(method.values[end], "dtype", "") for end in (*method.inputs, *method.outputs)}
+    may_be_quantized = types & {"uint8", "int8", "uint16", "int16"}  # If not, QNN is not needed.
     found = {
         value: tensor.encoding
-        for call in qnn_calls(name, method)
+        for call in (qnn_calls(name, method) if may_be_quantized else ())
         for value, tensor in (call.inputs | call.outputs).items()
     }
     return [found.get(value) for value in method.inputs], [

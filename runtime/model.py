@@ -39,6 +39,11 @@ class Model:
             self._start({name: name for name in runnable})
         except QnnError as error:
             self._delegates.close()
+            if not copies and "Shared weights" in str(error):
+                raise QnnError(
+                    "The methods of this file share weights, which Qualcomm's emulator cannot "
+                    "load. Run it on a device, or lower without share_weights to check it here."
+                ) from None
             if not copies:
                 raise QnnError(
                     f"The NPU cannot run this file. {error} Run `hexport doctor` to find the "

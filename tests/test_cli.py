@@ -33,7 +33,7 @@ def run(capsys):
 
 
 def factory():
-    return nn.Sequential(nn.Linear(8, 4), nn.Tanh()), (r(2, 8),)
+    return nn.Sequential(nn.Linear(8, 4), nn.ReLU()), (r(2, 8),)
 
 
 def test_help_loads_nothing_heavy():

@@ -176,3 +176,13 @@ def test_division_is_sound_far_outside_the_example():
 def test_exp_is_sound_far_outside_the_example():
     data, x = export_file(torch.exp, (r(4),)), torch.tensor([-6e4, -300, -100, 3])
     assert_matches(stock.run(data, [x]), x.exp())
+
+
+@pytest.mark.parametrize("size", [0.01, 0.3, 3])
+def test_tanh_is_precise_near_zero(size):
+    check(torch.tanh, (torch.randn(512) * size,), db=50)
+
+
+@pytest.mark.parametrize("shape", [(2, 19, 4, 8), (1, 19, 4, 16), (1, 8, 8, 24)])
+def test_rms_norm_of_narrow_heads(shape):
+    check(torch.nn.RMSNorm(shape[-1], 1e-6), (torch.randn(shape) * 0.1,))

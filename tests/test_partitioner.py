@@ -237,7 +237,7 @@ def test_dynamic_shapes_fall_back_and_static_parts_do_not():
 
 
 def test_data_dependent_shapes():
-    check(lambda x: (x * 2).relu().nonzero(), (r(3, 4),), on_cpu=None)
+    check(lambda x: (x * 2).relu().nonzero(), (r(12),), on_cpu=None)
 
 
 @pytest.mark.parametrize("route", ROUTES[:2])
@@ -256,7 +256,7 @@ def test_changes_in_place_keep_their_meaning(route):
         return x + y
 
     x, y = r(4), r(4)
-    data, changed = check(change_input, (x, y), route=route, on_cpu=["copy_"]), x.clone()
+    data, changed = check(change_input, (x, y), route=route, on_cpu=["copy"]), x.clone()
     assert_matches(hexport.load(data)(changed, y), x * 2 + y)
     assert_matches(changed, x * 2)
 

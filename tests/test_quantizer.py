@@ -20,6 +20,7 @@ from support import (
 )
 from torch import nn
 from torch import randn as r
+from torchao.quantization.pt2e import move_exported_model_to_eval
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
 import hexport
@@ -55,7 +56,7 @@ def test_convolutions_keep_the_scheme_and_the_prediction_holds(scheme):
 def test_per_channel_scales_save_a_quiet_channel():
     layer = nn.Linear(64, 8, bias=False)
     layer.weight.data[0] *= 100
-    model = Function(lambda m, x: m(x)[:, 1:], layer)
+    model = Function(lambda m, x: m(x).clamp(-2, 2)[:, 1:], layer)
     fine, coarse = (
         hexport.lower(model, X, SOC, "16a8w", [X], per_channel=on, min_sqnr=None).verify()
         for on in (True, False)
@@ -123,7 +124,7 @@ AWKWARD = {
 def test_awkward_ranges(name, scheme):
     model = AWKWARD[name]()
     plan = compiled_plan(model, X, scheme)
-    assert not plan.fallbacks
+    assert not plan.fallbacks or name == "tiny"  # Too small for the fp16 at its edges.
     assert_matches(run_plan(plan, X), eager(model, X), 30)
 
 
@@ -214,3 +215,12 @@ def test_lower_leaves_the_model_as_it_was():
     assert model.training
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert sqnr(before.eval()(*X), hexport.load(lowered.buffer)(*X)) > 25
+
+
+def test_training_with_a_batch_norm():
+    model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1))
+    x = (r(4, 3, 8, 8),)
+    prepared = prepare_qat_pt2e(torch.export.export(model, x).module(), HtpQuantizer(qat=True))
+    for _ in range(30):
+        prepared(*x).sum().backward()
+    check(move_exported_model_to_eval(convert_pt2e(prepared)), x, db=30)

@@ -29,7 +29,7 @@ X = (r(2, 8, generator=torch.Generator().manual_seed(1)),)
 @functools.cache
 def sample(seed=0, **options):
     torch.manual_seed(seed)
-    model = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    model = nn.Sequential(nn.Linear(8, 8), nn.ReLU())
     return export_file(model, X, **options), eager(model, X)
 
 
@@ -151,7 +151,7 @@ class Keywords(nn.Module):
 def test_keyword_inputs_and_dict_outputs():
     inputs = {"shift": r(4), "x": r(4)}
     result = hexport.load(hexport.lower(Keywords(), inputs).buffer)(
-        inputs["x"], shift=inputs["shift"]
+        x=inputs["x"], shift=inputs["shift"]
     )
     assert list(result) == ["sum", "parts"]
     assert_matches(result, Keywords()(**inputs))

@@ -97,7 +97,9 @@ def softplus(g: Builder, x: Value, beta: float = 1, threshold: float = 20) -> Va
 
 @lowers(aten.mish, role=Role.FLOAT, keep_whole=True)
 def mish(g: Builder, x: Value) -> Value:
-    return clamp(g, x, -16.0) * tanh(g, softplus(g, x))
+    grown = exp(g, clamp(g, x, -16.0, 5.0))
+    ratio = grown * (grown + 2)  # tanh(softplus(x)) is ratio / (ratio + 2).
+    return clamp(g, x, -16.0) * (ratio / (ratio + 2))
 
 
 @lowers(aten.log_sigmoid, role=Role.FLOAT, keep_whole=True)

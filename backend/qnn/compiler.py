@@ -114,10 +114,14 @@ def op_name(index: int, node: Node) -> str:
     return f"{node.origin or node.op}_{index}"
 
 
-def compile_context(soc: Soc, graphs: dict[str, Graph], dlbc: bool = False) -> Compiled:
-    """Compile the graphs into one context binary, in which they share equal weights."""
+def compile_context(
+    soc: Soc, graphs: dict[str, Graph], dlbc: bool = False, share_weights: bool = False
+) -> Compiled:
+    """Compile the graphs into one context binary."""
     library = htp()
-    options, _memory = configs([(_SHARE_WEIGHTS, 1, 1)] if len(graphs) > 1 else [])
+    options, _memory = configs(
+        [(_SHARE_WEIGHTS, 1, 1)] if share_weights and len(graphs) > 1 else []
+    )
     context = library.create("create_context", library.backend, _device(soc), options)
     try:
         estimates = {name: _add_graph(context, name, g, soc, dlbc) for name, g in graphs.items()}

@@ -55,7 +55,7 @@ def _graph(struct: Any) -> GraphInfo:
         [_tensor(tensor) for tensor in outputs],
         {text(tensor.name): tensor.id for tensor in inputs + outputs},
         htp.spill_fill,
-        htp.vtcm_mb,
+        htp.vtcm_mb >> 20 or htp.vtcm_mb,  # Some binaries hold it in bytes.
         bool(htp.dlbc),
     )
 

@@ -33,3 +33,4 @@ def legalize(graph: Graph) -> None:
     apply(graph, tiling.linear_for_qnn)
     apply(graph, windows.plain_windows)
     apply(graph, domains.within_domain)
+    apply(graph, domains.narrow_norms)

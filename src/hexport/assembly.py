@@ -20,7 +20,7 @@ from hexport.backend.errors import LoweringError
 from hexport.backend.program import call, results_of
 from hexport.backend.reference import torch_dtype
 from hexport.backend.registry import aten
-from hexport.backend.state import name_by_identity
+from hexport.backend.state import SHARED_PREFIX, name_by_identity
 from hexport.partitioner.grouping import Partition
 from hexport.partitioner.htp import PrecompiledPartitioner
 from hexport.partitioner.plan import INDEX_CAST, ROW_WRITE, Plan
@@ -158,7 +158,7 @@ def assemble(
     partitioners |= {method: [_xnnpack()] for method in cpu_copies}
     buffers = [node.name for state in stateful.values() for node in state]
     config = ExecutorchBackendConfig(
-        passes=[InitializedMutableBufferPass(buffers)] if buffers else [],
+        passes=[InitializedMutableBufferPass([*buffers, SHARED_PREFIX])] if buffers else [],
         memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=shares_state),
         run_reinplace_pass=any(ROW_WRITE in plan.reasons.values() for plan in plans.values()),
     )

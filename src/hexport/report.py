@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     from hexport.debugging import Comparison
     from hexport.job import Job
 
-_MOST_LISTED = 20
 _CONVERSIONS = {"Cast", "Convert", "Quantize", "Dequantize"}
 
 
@@ -146,7 +145,7 @@ class Report:
         on_npu = sum(part.operators for part in self.partitions)
         lines = {
             "Target": f"{self.soc.name} (HTP V{self.soc.arch}), {self.precision}",
-            "Placement": f"{on_npu} operators on the NPU in {counted(len(self.partitions), 'delegate')}, "
+            "Placement": f"{counted(on_npu, 'operator')} on the NPU in {counted(len(self.partitions), 'delegate')}, "
             f"{len(self.fallbacks)} on the CPU",
             "File": megabytes(self.size_bytes)
             + (f", needs QNN {self.qnn_version} or newer in the app" if self.qnn_version else ""),
