@@ -85,7 +85,7 @@ def agreement(
     return min(_agreement(*pair) for pair in pairs)
 
 
-def _real(stored: np.ndarray, tensor: Tensor) -> torch.Tensor:  # type: ignore[type-arg]
+def _real(stored: np.ndarray, tensor: Tensor) -> torch.Tensor:
     real = tensor.encoding.dequantize(stored) if tensor.encoding else stored
     return torch.from_numpy(np.array(real, FLOAT if real.dtype == HALF else None))
 

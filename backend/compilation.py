@@ -15,7 +15,7 @@ import torch
 from hexport.backend import audit, precision
 from hexport.backend.encoding import ChannelEncoding
 from hexport.backend.errors import QnnError, RefusedError
-from hexport.backend.ir import FLOAT, Graph, Node, Tensor
+from hexport.backend.ir import FLOAT, HALF, Graph, Node, Tensor
 from hexport.backend.qnn import compiler, worker
 from hexport.backend.qnn.compiler import Compiled, Estimate
 from hexport.backend.qnn.library import library_folder
@@ -69,8 +69,7 @@ def validator(soc: Soc) -> precision.Validator:
 
 
 def has_fp16(soc: Soc) -> bool:
-    half = precision.HALF
-    return validator(soc)(Node("Relu", [Tensor((1,), half)], [Tensor((1,), half)])) is None
+    return validator(soc)(Node("Relu", [Tensor((1,), HALF)], [Tensor((1,), HALF)])) is None
 
 
 def finish(graph: Graph, options: Options, tuning: Tuning | None) -> Graph:
@@ -90,7 +89,7 @@ def _digest(graphs: dict[str, Graph], options: Options) -> bytes:
             stored = vars(tensor.encoding).values() if tensor.encoding else ()
             for part in (name, tensor.name, tensor.shape, tensor.dtype, tensor.data, *stored):
                 is_array = isinstance(part, np.ndarray)
-                digest.update(np.ascontiguousarray(part) if is_array else repr(part).encode())
+                digest.update(np.ascontiguousarray(part).data if is_array else repr(part).encode())
         for node in graph.nodes:
             wiring = [numbers[tensor] for tensor in (*node.inputs, *node.outputs)]
             digest.update(repr((node.op, wiring, node.params, node.origin)).encode())

@@ -62,8 +62,8 @@ def _trace(node: Node) -> Graph | None:
         with (
             torch.no_grad(),
             torch.backends.mkldnn.flags(False, None, None, None),
-            results_of(node)[0].fake_mode,
-        ):  # type: ignore[attr-defined]
+            results_of(node)[0].fake_mode,  # type: ignore[attr-defined]
+        ):
             traced = make_fx(run, wanted)(*values)
             if any(map(mutates, traced.graph.nodes)):
                 traced = make_fx(torch.func.functionalize(traced), wanted)(*values)
@@ -71,7 +71,7 @@ def _trace(node: Node) -> Graph | None:
         return None
     steps = [step for step in traced.graph.nodes if step.op not in ("placeholder", "output")]
     usable = all(s.op == "call_function" and s.target != node.target for s in steps)
-    return traced.graph if usable and not any(map(mutates, steps)) else None  # type: ignore[no-any-return]
+    return traced.graph if usable and not any(map(mutates, steps)) else None
 
 
 def inline(graph: Graph, wanted: Callable[[Node], bool]) -> bool:

@@ -120,11 +120,11 @@ def _compile(programs: dict[str, ExportedProgram], options: Options) -> dict[str
         handles = {
             n.name: n.meta["debug_handle"] for n in program.graph.nodes if "debug_handle" in n.meta
         }
-        results[method] = PreprocessResult(data, debug_handles(finished[method], handles))  # type: ignore[arg-type]
+        results[method] = PreprocessResult(data, debug_handles(finished[method], handles))
     return results
 
 
-class HtpBackend(BackendDetails):  # type: ignore[misc]
+class HtpBackend(BackendDetails):
     @classmethod
     def copy_exported_program_for_preprocess(
         cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]

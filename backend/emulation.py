@@ -27,7 +27,7 @@ def run_finished(
 
 def emulate(node: Node, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     """One node, in fp16."""
-    graph, operands, given = Graph(), [], []
+    graph, operands, given = Graph(), [], list[torch.Tensor]()
     for tensor, value in zip(node.inputs, inputs, strict=True):
         operands.append(Tensor(tensor.shape, tensor.dtype, data=tensor.data))
         if tensor.data is None:

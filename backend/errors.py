@@ -28,7 +28,7 @@ class DeviceError(HexportError, RuntimeError):
     """A device cannot be reached, or cannot run the file."""
 
 
-class Unsupported(HexportError):  # noqa: N818 - reads as a verdict: `raise Unsupported(why)`
+class Unsupported(HexportError):
     """Raised by a lowering to leave its node on the CPU. The message is the reason."""
 
 

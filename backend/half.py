@@ -187,7 +187,7 @@ def try_out(
     """Run the graph. Rescale it, or raise RefusedError, where fp16 fails on these inputs."""
     exact = _Trial()
     outputs, peaks = reference.run(graph, inputs, exact), exact.peaks
-    reasons = {}
+    reasons: dict[str, str] = {}
     for node in graph.nodes:
         if node.op in PERIODIC and peaks.get(node.inputs[0], 0) > _WIDEST_ANGLE:
             reasons |= _blame(

@@ -82,7 +82,7 @@ class Layout:
 
     def reshape(self, shape: Sequence[int]) -> "Layout | None":
         """None if the new axes cut across the runs, so that data has to move first."""
-        runs, axes = joined(self.runs), []
+        runs, axes = joined(self.runs), list[tuple[Run, ...]]()
         for wanted in reversed(shape):
             axis: list[Run] = []
             while wanted > 1:

@@ -113,10 +113,10 @@ class _Assigner:
         source = self.made.get(node.inputs[0], node.inputs[0])
         if node.op == "Cast":
             self.cast(node)
-            return
+            return None
         if node.op in CLAMPS and source.dtype != FLOAT and _does_clamp(source, node):
             self.made[node.output] = source
-            return
+            return None
         refusal = None
         for wanted, result in self.choices(node):
             try:
@@ -237,7 +237,9 @@ def _constant_encodings(
         low, high = _range_that_matters(node, list(known.values()), result)
         ends = {t: np.clip([d.min(), d.max()], low, high).tolist() for t, d in constants.items()}
         if np.isfinite(list(ends.values())).all():
-            yield {tensor: Encoding.covering(*pair, bits=bits) for tensor, pair in ends.items()}
+            yield {
+                tensor: Encoding.covering(low, high, bits) for tensor, (low, high) in ends.items()
+            }
         return
     x, weight, bias = node.inputs
     if bias.data is None:

@@ -93,7 +93,7 @@ def found_in(exported: ExportedProgram, method: str) -> tuple[bytes, dict[str, A
     if node is None:
         return None
     inputs, data, text = node.args
-    call, stored = Call.parse(str(text)), Program(exported).value(data).numpy()  # type: ignore[arg-type]
+    call, stored = Call.parse(str(text)), Program(exported).value(data).numpy()
     given = [n for n in exported.graph.find_nodes(op="placeholder") if n is not data]
     taken = [item.args[1] for item in exported.graph.output_node().args[0]]
     if given != inputs or taken != list(range(len(call.outputs))):

@@ -189,7 +189,7 @@ class Program:
 
     @property
     def outputs(self) -> list[tuple[OutputSpec, Any]]:
-        """New values of buffers and inputs, then the user's outputs. Each is a node or a literal."""
+        """New values of buffers and inputs, then the user's outputs, as nodes or literals."""
         results = tree_leaves(
             self.graph.output_node().args[0], lambda item: not isinstance(item, tuple | list)
         )
@@ -198,7 +198,7 @@ class Program:
     def initial_state(self) -> dict[Node, tuple[str, torch.Tensor]]:
         """The buffers that the program changes, named and as they are before its first call."""
         placeholders = self.graph.find_nodes(op="placeholder")
-        targets = {n: self._specs[n].target for n in placeholders if n not in self.constants}
+        targets = {n: self._specs[n].target or "" for n in placeholders if n not in self.constants}
         return {
             node: (name, self._state[name]) for node, name in targets.items() if name in self._state
         }
@@ -233,8 +233,8 @@ class Program:
         }
         kept = [node for node in source.nodes if node not in folded and node not in optional]
         needed = {operand for node in kept for operand in node.all_input_nodes}.union(kept)
-        state, constants, copies = {}, {}, {}
-        specs = {}
+        state, constants = dict[Any, Any](), dict[Any, Any]()
+        copies, specs = {}, {}
         for node in filter(needed.__contains__, source.nodes):
             if node.op == "placeholder":
                 specs[node] = spec = copy.deepcopy(given[node])

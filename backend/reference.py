@@ -188,7 +188,7 @@ KERNELS: dict[str, Kernel] = {f"ElementWise{name}": f for name, f in _ELEMENTWIS
 def evaluate(node: Node, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     if node.op not in KERNELS:
         # A user's lowering may emit any operator; only the emulator knows them all.
-        from hexport.backend.emulation import emulate  # noqa: PLC0415 - it imports this module
+        from hexport.backend.emulation import emulate
 
         return emulate(node, inputs)
     size = {"size": node.output.shape[1:3]} if node.op.startswith("Resize") else {}

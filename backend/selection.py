@@ -38,7 +38,7 @@ def names_of(node: Node) -> list[str]:
         names += [kind.rsplit(".", 1)[-1], kind, path]
     names = list(dict.fromkeys(names))
     operators = [target_of(node), node.meta.get("original_aten")]
-    for target in filter(lambda op: isinstance(op, torch._ops.OpOverload), operators):
+    for target in (op for op in operators if isinstance(op, torch._ops.OpOverload)):
         names += [str(target.overloadpacket), str(target)]
     ancestors = list(node.meta.get("from_node") or ())
     for ancestor in ancestors:  # What ExecuTorch decomposed to get this node.

@@ -120,7 +120,7 @@ class Options:
         # The runtime reads the library path and the list of op packages even if they are absent.
         packages, path = table(_Offset(builder.EndVector())), _Offset(builder.CreateString(""))
         soc = table(self.soc.id, table(self.soc.arch, self.target.vtcm_mb))
-        stock = [soc, table(_HTP, htp), path, _LOG_ERRORS, False, False, profile]
+        stock: list[Any] = [soc, table(_HTP, htp), path, _LOG_ERRORS, False, False, profile]
         stock += [self.shared_buffer, self.foreign, False, None, packages]
         ours = json.dumps({name: getattr(self, name) for name in _OUR_OPTIONS})
         unused = [None] * (_OUR_SLOT - len(stock))

@@ -68,5 +68,5 @@ def name_by_identity(methods: Iterable[tuple[Program, ExportedProgram]]) -> None
                 if name in store:
                     store[shared] = store.pop(name)
             for spec in (*signature.input_specs, *signature.output_specs):
-                if spec.target == name:  # type: ignore[attr-defined]
-                    spec.target = shared  # type: ignore[attr-defined]
+                if spec.target == name:
+                    spec.target = shared

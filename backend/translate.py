@@ -127,7 +127,8 @@ class _Translator:
         return self.values[node]
 
     def lower(self, node: Node) -> None:
-        arguments, options = map_arg((node.args, node.kwargs), self.value)
+        arguments: Any = map_arg(node.args, self.value)
+        options = map_arg(node.kwargs, self.value)
         if node.target is operator.getitem:
             self.values[node] = arguments[0][arguments[1]]
             if self.values[node] is None:

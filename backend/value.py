@@ -57,7 +57,7 @@ class Value:
         data = self.tensor.data
         if data is None or not 0 < data.size <= WORTH_SCANNING or (data != data.flat[0]).any():
             return None
-        return data.flat[0].item()  # type: ignore[no-any-return]
+        return data.flat[0].item()
 
     def array(self, role: str = "an operand") -> Array:
         """The elements of a constant. Refuses the node if `role` is only known at run time."""

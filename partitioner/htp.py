@@ -30,7 +30,7 @@ def _inputs_key(program: Program) -> tuple[Any, ...]:
     return tuple((str(fake.shape), fake.dtype) for fake in fakes)
 
 
-class PrecompiledPartitioner(Partitioner):  # type: ignore[misc]
+class PrecompiledPartitioner(Partitioner):
     """Makes a delegate of each call to a context that is already compiled."""
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
@@ -121,9 +121,9 @@ class HtpPartitioner(PrecompiledPartitioner):
                 node.meta[_TAG] = tag
             for node in (*part.inputs, *part.outputs):
                 node.meta[PORT] = node.name
-            ends = ([node.name for node in side] for side in (part.inputs, part.outputs))
+            inputs, outputs = ([n.name for n in side] for side in (part.inputs, part.outputs))
             inner = next((node for node in part.nodes if node not in part.outputs), part.nodes[0])
-            inner.meta[DRAFT] = Draft(part.graph, *ends, cache)
+            inner.meta[DRAFT] = Draft(part.graph, inputs, outputs, cache)
         for node in plan.program.initial_state():  # Else ExecuTorch leaves it uninitialized.
             node.meta["et_init_buffer"] = True
         tag_constant_data(exported_program)

@@ -26,7 +26,7 @@ _MARGIN_DB = 1.0
 """Data that calibration did not see fares a little worse."""
 _SEARCH_STEPS = 7
 _NARROW, _WIDE = "narrow side", "wide side"
-# Read off the compiler's estimates: the cycles that the narrower scheme saves, or a conversion costs.
+# Read off the compiler's estimates: what the narrower scheme saves, or a conversion costs.
 _SAVED_PER_PRODUCT, _SAVED_PER_ELEMENT, _CONVERSION_PER_ELEMENT = 1 / 9000, 1 / 25, 1 / 25
 
 

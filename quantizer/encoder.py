@@ -59,7 +59,7 @@ class Encoder:
         exact = _as_matrix(as_torch(weight.data), node.op)
         identity: Hashable = weight
         if self.shares_weights:
-            identity = weight.shape, hashlib.sha256(exact.contiguous().numpy()).digest()
+            identity = weight.shape, hashlib.sha256(exact.contiguous().numpy().data).digest()
         key = identity, scheme.weight_bits, scheme.block_size
         if key not in self._rounded:
             self._rounded[key] = self._round(original, scheme, moments)

@@ -70,7 +70,7 @@ class Equalizer:
         for link in self.links.values():
             activations = link.peaks.numpy()
             columns = np.max(
-                [weights.magnitudes(r.inputs[1].data, CHANNEL_AXES[r.op][0]) for r in link.readers],
+                [weights.magnitudes(r.inputs[1].data, CHANNEL_AXES[r.op][0]) for r in link.readers],  # type: ignore[arg-type]
                 axis=0,
             )
             if not (np.isfinite(activations).all() and activations.any() and columns.any()):

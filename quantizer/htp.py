@@ -195,7 +195,8 @@ class _Annotator:
                     None if self._fuses_with_user(node) else self._activation(result, bits)
                 )
         if inputs and self.qat and _kind(node) in _LAYERS | _TRANSPOSED:
-            inputs = {node.args[0]: None} | inputs  # Fusing a batch norm reads these by position.
+            # Fusing a batch norm reads these by position.
+            inputs = {node.all_input_nodes[0]: None, **inputs}
         if inputs:
             node.meta["quantization_annotation"] = QuantizationAnnotation(inputs, _annotated=True)
 
@@ -262,4 +263,4 @@ class HtpQuantizer(Quantizer):
         return model
 
     def validate(self, model: GraphModule) -> None:
-        """Whatever HTP cannot run as annotated falls back to fp16, so there is nothing to refuse."""
+        """Whatever HTP cannot run as annotated falls back to fp16, so nothing is refused."""

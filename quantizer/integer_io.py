@@ -37,5 +37,5 @@ def make_ends_integer(plan: Plan) -> None:
         is_real = any(tensor.is_floating_point() for tensor in results_of(node))
         if is_real and node.users and node not in done:
             raise LoweringError(
-                f"integer_io needs {node.name} to be used by one delegate alone, and the CPU uses it."
+                f"integer_io needs {node.name} to touch one delegate alone, and the CPU uses it."
             )

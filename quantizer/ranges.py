@@ -30,7 +30,9 @@ class Range:
 
     def observe(self, x: torch.Tensor) -> None:
         flat = x.detach().float()
-        flat = flat.permute(sorted(range(x.dim()), key=lambda a: -x.stride(a))).reshape(-1)
+        flat = flat.permute(
+            sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
+        ).reshape(-1)
         self.count += flat.numel()
         # Only each chunk's extremes can join a tail, which spares sorting the whole tensor.
         width = math.gcd(len(flat), 2 ** max(len(flat) // _CHUNKS, 1).bit_length() // 2)

@@ -4,8 +4,9 @@ One backward pass from a random direction gives every tensor's gradient. The squ
 times the squared rounding error then estimates the noise that reaches the output.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 
@@ -24,15 +25,15 @@ from hexport.quantizer.session import Session
 class Noise:
     """As shares of the signal's power, keyed by the nodes of the calibrated graphs."""
 
-    results: Counter[Node] = field(default_factory=Counter)
-    weights: Counter[Node] = field(default_factory=Counter)
+    results: defaultdict[Node, float] = field(default_factory=lambda: defaultdict(float))
+    weights: defaultdict[Node, float] = field(default_factory=lambda: defaultdict(float))
 
 
 def _measure(
     exact: Graph, encoded: Graph, inputs: list[torch.Tensor], noise: Noise
 ) -> list[torch.Tensor]:
     twins = dict(zip(exact.nodes, encoded.nodes, strict=True))
-    errors: list[tuple[Counter[Node], Node, torch.Tensor, torch.Tensor]] = []
+    errors: list[tuple[dict[Node, float], Node, torch.Tensor, torch.Tensor]] = []
 
     def step(node: Node, values: list[torch.Tensor]) -> list[torch.Tensor]:
         with torch.enable_grad():
@@ -81,7 +82,7 @@ def measure(session: Session, recipe: Recipe) -> Noise:
 
 def units(session: Session) -> dict[Node, str]:
     """What a recipe calls each node of the calibrated graphs."""
-    found = {}
+    found: dict[Any, Any] = {}
     for plan in session.plans.values():
         names = {node.name: unit_of(node) for node in plan.program.operators}
         for part in plan.partitions:

@@ -28,8 +28,13 @@ def _adb(*arguments: str | Path | PurePosixPath, timeout: float, doing: str) -> 
     try:
         done = subprocess.run(
             ["adb", *map(str, arguments)],
-            stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", timeout=timeout, check=False,
-        )  # fmt: skip
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=timeout,
+            check=False,
+        )
     except subprocess.TimeoutExpired:
         raise DeviceError(f"No answer in {timeout:g} s while {doing}.") from None
     if done.returncode:

@@ -57,7 +57,7 @@ class Bundle:
     min_sqnr: float | None
 
     def replay(self, device: Device | None = None) -> list[float]:
-        """Each case's SQNR. Each starts from fresh state. Raises AccuracyError if one is too low."""
+        """Each case's SQNR, from fresh state. Raises AccuracyError if one is too low."""
         scores = []
         for number, case in enumerate(self.cases):
             if device:

@@ -57,7 +57,7 @@ class Device:
         runner: files.PathLike | None = None,
         soc: str | Soc | None = None,
     ) -> None:
-        """`runner` is ExecuTorch's qnn_executor_runner. Without it, the SDK's qnn-net-run is used."""
+        """`runner` is ExecuTorch's qnn_executor_runner. The default is the SDK's qnn-net-run."""
         self._adb = Adb(serial)
         self.serial = self._adb.serial
         self.soc = find_soc(soc) if soc else soc_of(self._adb)
@@ -113,17 +113,23 @@ class Device:
     ) -> str:
         folders = list(dict.fromkeys(str(library.parent) for library in libraries))
         skels = ";".join([*folders, *_VENDOR_SKELS])
-        script = (
-            f"cd {quoted(work)} && mkdir {runners.OUTPUTS} && export {quoted('ADSP_LIBRARY_PATH=' + skels)} && "
-            f"timeout -s KILL {timeout:.0f} sh -c {quoted('export ' + quoted('LD_LIBRARY_PATH=' + ':'.join(folders)) + '; ' + command)}"
-        )
+        library_path = quoted("export", "LD_LIBRARY_PATH=" + ":".join(folders))
+        limited = quoted("timeout", "-s", "KILL", f"{timeout:.0f}", "sh", "-c")
+        steps = [
+            quoted("cd", work),
+            quoted("mkdir", runners.OUTPUTS),
+            quoted("export", f"ADSP_LIBRARY_PATH={skels}"),
+            f"{limited} {quoted(f'{library_path}; {command}')}",
+        ]
+        script = " && ".join(steps)
         status, said = self._adb.shell(script, timeout + 10, "running the model")
         if status in _TIMED_OUT:
             raise DeviceError(f"The runner did not finish in {timeout:g} s, and was stopped.")
         if status:
             raise DeviceError(
                 explained(
-                    f"The runner failed with status {status}:\n{said[-1500:]}\nTry `hexport doctor`."
+                    f"The runner failed with status {status}:\n{said[-1500:]}\n"
+                    "Try `hexport doctor`."
                 )
             )
         return said

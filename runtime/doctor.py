@@ -25,10 +25,12 @@ _DEVICE_PROBES = {
     ),
     "FastRPC library": (
         "ls /vendor/lib64/libcdsprpc.so",
-        "Without libcdsprpc.so nothing reaches the NPU. An app must also name it in <uses-native-library>.",
+        "Without libcdsprpc.so nothing reaches the NPU. "
+        "An app must also name it in <uses-native-library>.",
     ),
     "working folder": (
-        f"mkdir -p {HOME} && cd {HOME} && echo exit >probe$$ && chmod 755 probe$$ && ./probe$$ && rm probe$$ && pwd",
+        f"mkdir -p {HOME} && cd {HOME} && echo exit >probe$$ && chmod 755 probe$$ "
+        "&& ./probe$$ && rm probe$$ && pwd",
         f"The shell must write and run files in {HOME}. Remove it if root made it.",
     ),
     "free space": (

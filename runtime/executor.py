@@ -31,7 +31,7 @@ def _viewed(memory: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
 
 
 def _resizing() -> Any:
-    """PyTorch warns when it resizes an out tensor, which is how dynamic shapes are meant to work."""
+    """PyTorch warns when it resizes an out tensor, which is how dynamic shapes work."""
     return warnings.catch_warnings(action="ignore", category=UserWarning)
 
 

@@ -22,7 +22,7 @@ CPU_SUFFIX = "_cpu"
 
 
 class Model:
-    """Call it like the PyTorch model. It keeps its state between calls, and is safe across threads."""
+    """Call it like the PyTorch model. It keeps state between calls, and is thread-safe."""
 
     def __init__(self, data: Bytes) -> None:
         self._data, self._specs = data, pte.read(data)

@@ -1,4 +1,4 @@
-"""Reads a .pte in place. ExecuTorch's own reader takes seconds to import, and copies the weights."""
+"""Reads a .pte in place. ExecuTorch's own reader takes seconds to import, and copies weights."""
 
 import enum
 import math
@@ -117,7 +117,7 @@ class _Reader:
         items = table.array(slot, dtype)
         self.allowance -= len(items)
         _require(self.allowance >= 0, "its lists overlap")
-        return items.tolist()  # type: ignore[no-any-return]
+        return items.tolist()
 
     def tables(self, table: Table, slot: int) -> list[Table]:
         self.listed(table, slot)
@@ -129,7 +129,7 @@ class _Reader:
         if planned:
             where = self.root.tables(6)[extra.number(0, "Uint64") if extra else 0]
         if where is None or not len(where.array(1, "uint64")):
-            return self.root.tables(2)[index].array(0, "uint8").data  # type: ignore[no-any-return]
+            return self.root.tables(2)[index].array(0, "uint8").data
         return self.segments[where.number(0, "Uint32")][int(where.array(1, "uint64")[index]) :]
 
     def tensor(self, table: Table) -> TensorSpec:

@@ -49,7 +49,8 @@ class ExecutorRunner:
         index = list(self.task.methods).index(self.task.method)
         return quoted(
             tools[0], "--model_path", model, "--input_list_path", INPUT_LIST,
-            "--output_folder_path", OUTPUTS, "--method_index", index, "--iteration", 1, "--warm_up", 0,
+            "--output_folder_path", OUTPUTS, "--method_index", index,
+            "--iteration", 1, "--warm_up", 0,
         )  # fmt: skip
 
     @staticmethod
@@ -65,7 +66,7 @@ class NetRunner:
     def __init__(self, task: Task, tools: list[Path]) -> None:
         spec, self.task, self.tools = task.spec, task, tools
         given = dict(zip(spec.inputs, task.inputs, strict=True))
-        *casts, last = spec.instructions or [None]
+        *casts, last = spec.instructions or [None]  # type: ignore[list-item]
         for step in casts:  # An input's cast can be done here.
             assert step
             if (
@@ -111,8 +112,9 @@ class NetRunner:
 
     def command(self, tools: Sequence[PurePosixPath], model: PurePosixPath) -> str:
         run = quoted(
-            tools[0], "--backend", "libQnnHtp.so", "--retrieve_context", model, "--input_list", INPUT_LIST,
-            "--output_dir", OUTPUTS, "--use_native_input_files", "--use_native_output_files", "--profiling_level", "basic",
+            tools[0], "--backend", "libQnnHtp.so", "--retrieve_context", model,
+            "--input_list", INPUT_LIST, "--output_dir", OUTPUTS, "--profiling_level", "basic",
+            "--use_native_input_files", "--use_native_output_files",
         )  # fmt: skip
         if len(tools) == 1:
             return run

@@ -32,9 +32,8 @@ SETS = {
     "unseen": "mobilenetv2:8a8w mobilenetv2:fp16 convnext:8a8w convnext:fp16 whisper:fp16 "
     "distilgpt2:16a8w distilgpt2:fp16 minilm-37:16a8w minilm-384:16a8w minilm-x4:16a8w "
     "resnet50-160:8a8w resnet50-x4:8a8w dinov2-154:16a8w",
+    "llm": "smollm2-decode:fp16 smollm2-decode:16a8w",
 }
-BYTES_A_CYCLE = 30.6
-"""What the estimate gives a chain of matrix-vector products, which only streams weights."""
 
 
 @contextlib.contextmanager
@@ -70,7 +69,7 @@ def quality(work: Any, data: bytes) -> dict[str, Any]:
         expected = torch.cat([work.model(*batch) for batch in work.held_out])
         actual = torch.cat([model(*batch) for batch in work.held_out])
     if work.task == "classify":
-        same = actual.argmax(-1) == expected.argmax(-1)
+        same = (actual.argmax(-1) == expected.argmax(-1)).flatten()
         judged = f"top-1 {int(same.sum())}/{len(same)}"
     elif work.task == "embed":
         judged = f"cosine {F.cosine_similarity(actual.mean(1), expected.mean(1)).mean():.4f}"
@@ -151,9 +150,18 @@ def run_apart(side: str, case: str, accuracy: bool, environment: dict[str, str])
 
 def print_table(rows: list[dict[str, Any]]) -> None:
     columns = {
-        "case": "case", "side": "side", "cycles": "cycles (estimated)", "uncosted": "uncosted", "delegates": "delegates",
-        "on_cpu": "CPU ops", "seconds": "s", "cpu_seconds": "CPU s", "peak_mb": "peak MB", "db": "dB", "task": "",
-    }  # fmt: skip
+        "case": "case",
+        "side": "side",
+        "cycles": "cycles (estimated)",
+        "uncosted": "uncosted",
+        "delegates": "delegates",
+        "on_cpu": "CPU ops",
+        "seconds": "s",
+        "cpu_seconds": "CPU s",
+        "peak_mb": "peak MB",
+        "db": "dB",
+        "task": "",
+    }
     cells = [[row.get(key) for key in columns] for row in rows]
     print(tabulate(cells, list(columns.values()), "github", floatfmt=".1f", intfmt=","))
     theirs = {row["case"]: row for row in rows if row["side"] == "incumbent" and "cycles" in row}

@@ -1,4 +1,4 @@
-"""Each way to lower a model that the benchmark compares. Imports are made before the clock starts."""
+"""Each way to lower a model that the benchmark compares. Imports precede the clock."""
 
 import functools
 import tempfile

@@ -5,9 +5,11 @@ reference, from the standard library. No held-out input shares a source with cal
 """
 
 import random
+import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -127,6 +129,14 @@ def _whisper(held_out: int = 1) -> Workload:
     )
 
 
+def _decode_step() -> Workload:
+    """One token of examples/llm.py, with its cache."""
+    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/llm.py"))
+    model, _, text = example["load"]()
+    steps = list(example["steps"](text[:CALIBRATION_BATCHES], 1))
+    return Workload(model, steps, steps[:HELD_OUT], "classify")
+
+
 def _classifier(name: str) -> Any:
     return transformers.AutoModelForImageClassification.from_pretrained(name)
 
@@ -159,6 +169,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     ),
     "swin": partial(_vision, partial(_untrained, "SwinConfig"), "classify"),
     "whisper": _whisper,
+    "smollm2-decode": _decode_step,
     "distilgpt2": partial(_text, "distilbert/distilgpt2", "predict", tokens=64),
     "distilbert": partial(_text, "distilbert/distilbert-base-uncased", "embed", tokens=64),
     "t5": partial(_text, "google-t5/t5-small", "embed", tokens=64),

@@ -78,7 +78,7 @@ def indices(bound: int, *shape: int) -> Source:
 
 
 def apart(*shape: int) -> Source:
-    """No two are close, and none is near a whole number, so rounding cannot reorder or flip them."""
+    """No two are close, and none is near a whole number, so rounding cannot change results."""
     return lambda: (torch.randperm(torch.Size(shape).numel()).view(shape) - 5) * 0.5 + 0.25
 
 

@@ -126,14 +126,14 @@ def test_says_which_device_is_wrong(plug, sdk):
     with pytest.raises(hexport.DeviceError, match="No device is attached"):
         hexport.Device(sdk=sdk)
     locked = plug(authorized=False)
-    with pytest.raises(hexport.DeviceError, match="unauthorized.*accept the prompt"):
+    with pytest.raises(hexport.DeviceError, match=r"unauthorized.*accept the prompt"):
         hexport.Device(sdk=sdk)
     odd = plug(soc="MT6989")
     with pytest.raises(hexport.DeviceError, match=f"Several devices.*{locked.serial}"):
         hexport.Device(sdk=sdk)
     with pytest.raises(hexport.DeviceError, match="No device is called nope"):
         hexport.Device("nope", sdk)
-    with pytest.raises(hexport.DeviceError, match="MT6989.*--soc"):
+    with pytest.raises(hexport.DeviceError, match=r"MT6989.*--soc"):
         hexport.Device(odd.serial, sdk)
 
 

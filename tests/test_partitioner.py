@@ -1,6 +1,5 @@
 """What goes where, and surviving what cannot go to the NPU."""
 
-import os
 import subprocess
 import sys
 
@@ -82,7 +81,7 @@ def test_to_backend_lowers_a_whole_program():
     assert_matches(
         stock.run(module.buffer(), specimen.inputs()), eager(specimen.build(), specimen.inputs())
     )
-    with pytest.raises(hexport.LoweringError, match="fmod.*HtpPartitioner"):
+    with pytest.raises(hexport.LoweringError, match=r"fmod.*HtpPartitioner"):
         to_backend(
             BACKEND_ID,
             to_edge(torch.export.export(Interrupted(), IMAGE)).exported_program(),
@@ -114,14 +113,14 @@ def test_keep_on_cpu_through_executorch(selector):
 
 
 def test_a_name_that_matches_nothing_is_an_error():
-    with pytest.raises(hexport.InvalidInputError, match="'pol'.*Did you mean pool"):
+    with pytest.raises(hexport.InvalidInputError, match=r"'pol'.*Did you mean pool"):
         hexport.lower(Interrupted(), IMAGE, keep_on_cpu=["pol"])
 
 
 def test_strict():
     with pytest.raises(hexport.LoweringError, match=r"(?s)strict=True.*aten\.fmod"):
         hexport.lower(Interrupted(), IMAGE, strict=True)
-    with pytest.raises(hexport.LoweringError, match="aten.fmod"):
+    with pytest.raises(hexport.LoweringError, match=r"aten.fmod"):
         to_edge(torch.export.export(Interrupted(), IMAGE)).to_backend(
             HtpPartitioner(compile_specs(), strict=True)
         )
@@ -315,12 +314,14 @@ from executorch.exir import to_edge_transform_and_lower
 from hexport.partitioner import HtpPartitioner
 from hexport.test_models import ZOO
 
-specs = utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, utils.generate_htp_compiler_spec(True))
+fp16 = utils.generate_htp_compiler_spec(True)
+specs = utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, fp16)
 for name in ("Conv2dCat", "IndexPut"):
     model, inputs = ZOO[name].build(), ZOO[name].inputs()
     theirs = utils.to_edge_transform_and_lower_to_qnn(model, inputs, specs).to_executorch()
     open(f"{sys.argv[1]}/{name}.pte", "wb").write(theirs.buffer)
-ours = to_edge_transform_and_lower(torch.export.export(model, inputs), partitioner=[HtpPartitioner(specs)])
+exported = torch.export.export(model, inputs)
+ours = to_edge_transform_and_lower(exported, partitioner=[HtpPartitioner(specs)])
 open(f"{sys.argv[1]}/ours.pte", "wb").write(ours.to_executorch().buffer)
 """
 

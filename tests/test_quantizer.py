@@ -28,8 +28,14 @@ from hexport.backend.accuracy import sqnr
 from hexport.quantizer import HtpQuantizer
 
 SCHEMES = {
-    "8a8w": 25, "16a8w": 38, "16a16w": 55, "8a4w": 14, "16a4w": 14, "16a4w_block": 15, "fp16a8w": 38,
-}  # fmt: skip
+    "8a8w": 25,
+    "16a8w": 38,
+    "16a16w": 55,
+    "8a4w": 14,
+    "16a4w": 14,
+    "16a4w_block": 15,
+    "fp16a8w": 38,
+}
 X = (r(16, 64, generator=torch.Generator().manual_seed(1)),)
 
 
@@ -65,7 +71,7 @@ def test_per_channel_scales_save_a_quiet_channel():
 
 
 def test_a_scheme_that_the_soc_lacks_is_refused():
-    with pytest.raises(hexport.HexportError, match="16a16w.*SM8350|SM8350.*16a16w"):
+    with pytest.raises(hexport.HexportError, match=r"16a16w.*SM8350|SM8350.*16a16w"):
         hexport.lower(mlp(), X, "SM8350", "16a16w", [X])
 
 

@@ -6,7 +6,7 @@ from hexport.backend.builder import Builder
 from hexport.backend.ir import FLOAT
 from hexport.backend.ops.arithmetic import abs_, clamp
 from hexport.backend.ops.reduction import amax, total
-from hexport.backend.ops.transcendental import exp, expm1, log, log1p, tanh
+from hexport.backend.ops.transcendental import exp, expm1, log, log1p
 from hexport.backend.registry import Role, aten, lowers
 from hexport.backend.value import Frame, Value
 

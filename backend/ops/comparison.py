@@ -145,9 +145,9 @@ def masked_fill(g: Builder, x: Value, mask: Value, value: Operand) -> Value:
 
 @lowers(aten.tril)
 def tril(g: Builder, x: Value, diagonal: int = 0) -> Value:
-    return g.where(g.constant(np.tri(*x.shape[-2:], diagonal, dtype=bool)), x, False)
+    return g.where(g.constant(np.tri(x.shape[-2], x.shape[-1], diagonal, dtype=bool)), x, False)
 
 
 @lowers(aten.triu)
 def triu(g: Builder, x: Value, diagonal: int = 0) -> Value:
-    return g.where(g.constant(np.tri(*x.shape[-2:], diagonal - 1, dtype=bool)), False, x)
+    return g.where(g.constant(np.tri(x.shape[-2], x.shape[-1], diagonal - 1, dtype=bool)), False, x)

@@ -149,7 +149,7 @@ def _max_pool(
         results = _largest(g, x, [window.positions() for window in windows])
     else:
         results = [_slide(g, "PoolMax2d", x, windows), None]
-    return results[0] if isinstance(g.expected, torch.Tensor) else results
+    return results[0] if isinstance(g.expected, torch.Tensor) else [*results]
 
 
 def _adaptive_spans(size: int, steps: int) -> list[range]:

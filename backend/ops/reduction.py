@@ -171,12 +171,12 @@ def cumsum(g: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
         return x
     if x.dtype == INT and not counts:  # HTP's own rounds integers to 24 bits.
         size = x.shape[dim]
-        for shift in (2**power for power in range((size - 1).bit_length())):
+        for shift in (2**step for step in range((size - 1).bit_length())):
             later = x.narrow(dim, shift, size - shift) + x.narrow(dim, 0, size - shift)
             x = g.concat([x.narrow(dim, 0, shift), later], dim)
         return x
     frame = Frame(x, [dim])
-    params = {"axis": frame.axis(dim), "exclusive": False, "reverse": False}
+    params: dict[str, Any] = {"axis": frame.axis(dim), "exclusive": False, "reverse": False}
     return frame.leave(g.op("CumulativeSum", frame.enter(x), **params))
 
 

@@ -33,7 +33,7 @@ def resample(g: Builder, x: Value, dim: int, weights: Array) -> Value:
 def _weights(resize: Callable[[torch.Tensor], torch.Tensor], x: Value, axis: int) -> Array:
     """What `resize` does along one spatial axis, found by resizing unit impulses."""
     size = x.shape[axis]
-    # The other axes are two long: PyTorch's antialiasing mistakes an axis of one for another layout.
+    # The other axes are two long: PyTorch's antialiasing misreads an axis of one.
     shapes = (resized((1, size, *[other] * (x.rank - 2)), axis, size) for other in (1, 2))
     impulses = torch.eye(size).reshape(next(shapes)).expand(next(shapes))
     response = resize(impulses.contiguous())[0].movedim(axis - 1, 0)
@@ -56,7 +56,10 @@ def _upsample(target: Any, mode: str, g: Builder, x: Value, *arguments: Any) -> 
 
     weights = [_weights(partial(along, axis), x, axis) for axis in axes]
     if x.rank == 4 and x.dtype == FLOAT and mode in ("nearest", "bilinear"):
-        params = {"align_corners": corners, "half_pixel_centers": mode != "nearest" and not corners}
+        params: dict[str, Any] = {
+            "align_corners": corners,
+            "half_pixel_centers": mode != "nearest" and not corners,
+        }
         op = "ResizeBilinear" if mode == "bilinear" else "ResizeNearestNeighbor"
         if all(_is_native(op, matrix, corners) for matrix in weights):
             shape = (x.shape[0], *size, x.shape[1])
@@ -92,7 +95,7 @@ def grid_sample(g: Builder, x: Value, grid: Value, mode: int, padding: int, corn
     if x.rank != 4 or mode >= _GRID_MODES:
         raise Unsupported("HTP samples only images, bilinearly or by nearest neighbour")
     shape = (*grid.shape[:3], x.shape[1])
-    params = {"align_corners": corners, "mode": mode, "padding_mode": padding}
+    params: dict[str, Any] = {"align_corners": corners, "mode": mode, "padding_mode": padding}
     return g.op("GridSample", x.movedim(1, -1), grid, shape=shape, **params).movedim(-1, 1)
 
 

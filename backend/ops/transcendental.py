@@ -94,7 +94,7 @@ def cos(g: Builder, x: Value) -> Value:
 
 @formula(aten.tan)
 def tan(g: Builder, x: Value) -> Value:
-    """HTP's cosine is off by 1e-3, too much near a pole. Each constant is split so as to be exact."""
+    """HTP's cosine is off by 1e-3, too much near a pole. Each constant is split to be exact."""
     turns = (x / math.pi).apply("ElementWiseRound")
     rest = x - turns * 3.140625
     angle = rest - turns * (math.pi - 3.140625)

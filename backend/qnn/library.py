@@ -153,7 +153,7 @@ class Htp(Library):
 @contextlib.contextmanager
 def _muted() -> Iterator[None]:
     libc.fflush(ffi.NULL)
-    with open(os.dup(1), "wb") as saved, open(os.devnull, "wb") as nowhere:
+    with os.fdopen(os.dup(1), "wb") as saved, Path(os.devnull).open("wb") as nowhere:
         os.dup2(nowhere.fileno(), 1)
         try:
             yield

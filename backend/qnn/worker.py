@@ -12,6 +12,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from hexport.backend.errors import QnnError
@@ -33,7 +34,7 @@ class _Worker:
     def __init__(self) -> None:
         self.key = (os.getpid(), library_folder().resolve())
         self.process = subprocess.Popen(
-            [sys.executable, "-c", _START, *(os.path.abspath(path) for path in sys.path)],
+            [sys.executable, "-c", _START, *(Path(path).absolute() for path in sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
@@ -90,7 +91,7 @@ def call(function: Callable[..., T], *arguments: Any, timeout: float = _PATIENCE
             raise
     if failed:
         raise result
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 def _exit_with_parent(requests: IO[bytes]) -> None:

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 from hexport.backend.builder import Builder
 from hexport.backend.ir import Graph, Node, Tensor
@@ -48,7 +49,10 @@ class Rewriter(Builder):
 
     def again(self, node: Node, *inputs: Tensor, **changes: object) -> Tensor:
         """The node's operator on other inputs. `shape` and `encoding` may be among the changes."""
-        settings = {"shape": node.output.shape, "encoding": node.output.encoding} | changes
+        settings: dict[str, Any] = {
+            "shape": node.output.shape,
+            "encoding": node.output.encoding,
+        } | changes
         origin, delicate = self.origin, self.delicate
         self.origin, self.delicate = node.origin, node.delicate
         result = self.emit(node.op, inputs, dtype=node.output.dtype, **node.params | settings)
@@ -61,7 +65,7 @@ Rule = Callable[[Rewriter, Node], Tensor | Value | None]
 
 
 def apply(graph: Graph, rule: Rule) -> None:
-    g, replaced = Rewriter(graph), {}
+    g, replaced = Rewriter(graph), dict[Tensor, Tensor]()
     for node in graph.nodes:
         node.inputs = [replaced.get(tensor, tensor) for tensor in node.inputs]
         g.origin, g.delicate = node.origin, node.delicate

@@ -131,7 +131,7 @@ def scale_before_product(g: Rewriter, node: Node) -> Value | None:
 
 
 def split_layer(g: Rewriter, node: Node) -> Tensor | None:
-    """linear(x, w)[..., a:b]  =>  linear(x, w[a:b]): a fused q, k and v each get their own range."""
+    """linear(x, w)[..., a:b]  =>  linear(x, w[a:b]): a fused q, k and v each get a range."""
     layer = node.op == "StridedSlice" and g.producer(node.inputs[0], "FullyConnected")
     if not layer or node.output.shape[:-1] != layer.output.shape[:-1]:
         return None

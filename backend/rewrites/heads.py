@@ -16,7 +16,7 @@ _FEWEST_QUERIES = 16
 
 
 def _chain(g: Rewriter, last: Node) -> list[tuple[Node, int]] | None:
-    """The nodes from the first product to the last, each with the input that the scores enter by."""
+    """The nodes from the first product to the last, each with its input of scores."""
     chain = [(last, 0)]
     while len(chain) == 1 or chain[0][0].op != "MatMul":
         node, position = chain[0]
@@ -58,7 +58,7 @@ def _head(value: Value, index: int) -> Value:
 def split_heads(g: Rewriter, node: Node) -> Value | None:
     """softmax(q @ k + mask) @ v  =>  concat(softmax(q[h] @ k[h] + mask) @ v[h] for each head h)"""
     chain = node.op == "MatMul" and not node.params["transpose_in0"] and _chain(g, node)
-    softmax = chain and next((step for step, _ in chain if step.op == "Softmax"), None)
+    softmax = next((step for step, _ in chain or () if step.op == "Softmax"), None)
     if not chain or not softmax or len(softmax.output.shape) < 3:
         return None
     (first, _), *middle, _ = chain

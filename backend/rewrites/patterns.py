@@ -4,6 +4,7 @@ The whole operator is faster, and its steps (a cube, a square) would overflow fp
 """
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -85,7 +86,7 @@ def recognize_norm(g: Rewriter, node: Node) -> Value | None:
             op, x = "LayerNorm", centred.inputs[0]
     g.delicate, channels = False, x.shape[-1]
     operands = [x, Tensor.of(np.ones(channels, FLOAT)), Tensor.of(np.zeros(channels, FLOAT))]
-    params = {"axes": [len(x.shape) - 1], "epsilon": float(epsilon.item())}
+    params: dict[str, Any] = {"axes": [len(x.shape) - 1], "epsilon": float(epsilon.item())}
     return g.value(g.emit(op, operands, x.shape, encoding=node.output.encoding, **params))
 
 

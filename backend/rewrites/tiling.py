@@ -5,7 +5,7 @@ that treat every token alike do not care where the tokens are.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hexport.backend.encoding import ChannelEncoding
 from hexport.backend.ir import Graph, Node, Shape, Tensor
@@ -53,7 +53,12 @@ def _along_last_axis(node: Node) -> bool:
 
 def as_convolution(g: Rewriter, node: Node, image: Tensor) -> Tensor:
     weight = g.value(node.inputs[1]).transpose().unsqueeze(0).unsqueeze(0).stored()
-    params = {"stride": [1, 1], "pad_amount": [[0, 0], [0, 0]], "dilation": [1, 1], "group": 1}
+    params: dict[str, Any] = {
+        "stride": [1, 1],
+        "pad_amount": [[0, 0], [0, 0]],
+        "dilation": [1, 1],
+        "group": 1,
+    }
     shape = (*image.shape[:3], node.output.shape[-1])
     return g.emit(
         "Conv2d", [image, weight, node.inputs[2]], shape, encoding=node.output.encoding, **params

@@ -15,7 +15,7 @@ class Tuning:
     deep_stem: bool = True
     split_heads: bool = True
     tile_height: int | None = None
-    """The height of the image that tokens are laid out as. 0 for none; None to go by their count."""
+    """The height of the image that tokens are laid out as. 0 for none; None to choose."""
 
     def apply(self, graph: Graph) -> None:
         if self.deep_stem:

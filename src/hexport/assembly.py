@@ -1,4 +1,4 @@
-"""Writes compiled plans as a .pte. Only what stays on the CPU goes through ExecuTorch's pipeline."""
+"""Writes compiled plans as a .pte. Only what stays on the CPU goes through ExecuTorch."""
 
 import importlib
 import operator

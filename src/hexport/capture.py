@@ -112,7 +112,8 @@ def capture(model: Exportable, example_inputs: Any, dynamic_shapes: Any = None) 
     except Exception as error:
         first_lines = "\n".join(str(error).strip().splitlines()[:6])
         raise LoweringError(
-            f"torch.export cannot trace the model on these inputs. {type(error).__name__}: {first_lines}"
+            f"torch.export cannot trace the model on these inputs. "
+            f"{type(error).__name__}: {first_lines}"
         ) from error
     return Captured(model, inputs, exported)
 

@@ -21,7 +21,8 @@ _EXIT_CODES = {
     errors.HexportError: 3,
     OSError: 2,
 }
-_EPILOG = """exit codes: 0 done, 1 a check failed, 2 bad input, 3 cannot lower or load, 4 device trouble
+_EPILOG = """\
+exit codes: 0 done, 1 a check failed, 2 bad input, 3 cannot lower or load, 4 device trouble
 
 example: hexport lower hf:microsoft/resnet-50 --soc "Snapdragon 8 Gen 3" -o resnet.pte"""
 
@@ -83,7 +84,7 @@ def _parser() -> argparse.ArgumentParser:
         return parser
 
     one_device = {"nargs": "?", "const": "", "help": "use a device over adb; alone, the only one"}
-    least = {"type": _min_sqnr, "default": argparse.SUPPRESS, "metavar": "DB"}
+    least: dict[str, Any] = {"type": _min_sqnr, "default": argparse.SUPPRESS, "metavar": "DB"}
     lower = command(
         "lower", "compile a model to a .pte, and check it", "Conv2dSequential -p 8a8w -o model.pte"
     )

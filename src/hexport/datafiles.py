@@ -65,7 +65,8 @@ def _from_arrays(path: Path) -> list[Any]:
 def _locate(name: str, folder: Path) -> Path | None:
     name = name.strip().strip("\"'").replace("\\", "/")
     places = (folder / name, Path(name))
-    return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113 - never raises
+    # Path.is_file would raise for a name that is too long.
+    return next((place for place in places if os.path.isfile(place)), None)  # noqa: PTH113
 
 
 def _entries(line: str, folder: Path) -> Iterator[tuple[str, Path]]:

@@ -82,12 +82,9 @@ def compare(
     asked, options = split_settings(settings)
     if precision != "auto":
         asked["min_sqnr"] = None
-    job, target = (
-        Job(
-            model, example_inputs, Request(precision, calibration, **asked | {"integer_io": False})
-        ),
-        Options.create(soc, **options),
-    )
+    asked["integer_io"] = False
+    job = Job(model, example_inputs, Request(precision, calibration, **asked))
+    target = Options.create(soc, **options)
     expected: dict[Node, torch.Tensor] = {}
 
     def taps(program: Program, inputs: list[Any] | None) -> set[Node]:

@@ -94,7 +94,8 @@ def as_text(description: dict[str, Any]) -> str:
         ]
     for name, context in description["contexts"].items():
         lines.append(
-            f"context {name}: {context['soc']} (HTP V{context['htp']}), QNN {context['qnn_version']}, {context['bytes']:,} bytes"
+            f"context {name}: {context['soc']} (HTP V{context['htp']}), "
+            f"QNN {context['qnn_version']}, {context['bytes']:,} bytes"
         )
         for graph_name, graph in context["graphs"].items():
             lines += [f"  graph {graph_name}: {graph['vtcm_mb']} MB of VTCM"]

@@ -213,16 +213,17 @@ class Job:
         require_matches(self.recipe.overrides, nodes, "The recipe")
         width = max((scheme.weight_bits or 16) for scheme in self.recipe.schemes) / 8
         for method, program in programs.items():
-            inputs = self.captured[method].inputs
+            given = self.captured[method].inputs
+            examples = given.flat if given else None
             self.plans[method] = Plan(
                 program,
                 options,
                 self.request.keep_on_cpu,
-                inputs and inputs.flat,
+                examples,
                 strict=self.request.strict,
                 bytes_per_weight=max(width, 1),
             )
-            self.plans[method].taps = taps(program, inputs and inputs.flat)
+            self.plans[method].taps = taps(program, examples)
         if self.is_quantized:
             paddings = {
                 name: table.padding for table in self.buckets.values() for name in table.methods

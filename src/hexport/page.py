@@ -48,7 +48,8 @@ def _graph(operators: Sequence[Operator]) -> str:
         for source in (rows.get((operator.method, name), row) for name in operator.inputs):
             bulge = _SPINE - min(30 * math.log2(max(row - source, 1)), 1.3 * _SPINE)
             arcs.append(
-                f"M{_SPINE} {(source + 1) * _ROW}C{bulge:.0f} {(source + 1) * _ROW} {bulge:.0f} {y} {_SPINE} {y}"
+                f"M{_SPINE} {(source + 1) * _ROW}C{bulge:.0f} {(source + 1) * _ROW} "
+                f"{bulge:.0f} {y} {_SPINE} {y}"
             )
         detail = "  ".join(filter(None, [operator.module, operator.source, operator.reason]))
         marks.append(
@@ -77,13 +78,16 @@ def _plot(comparison: "Comparison") -> str:
         return 10 + height * (1 - min(max(db, 0), top_db) / top_db)
 
     grid = "".join(
-        f'<path d="M{left} {level(db)}h{width}" opacity=".4"/><text x="0" y="{level(db) + 4}">{db} dB</text>'
+        f'<path d="M{left} {level(db)}h{width}" opacity=".4"/>'
+        f'<text x="0" y="{level(db) + 4}">{db} dB</text>'
         for db in range(0, top_db + 1, 20)
     )
     step = width / max(len(comparison.layers), 1)
     points = "".join(
-        f'<circle cx="{left + (index + 0.5) * step:.1f}" cy="{level(layer.sqnr):.1f}" r="{min(max(step / 2, 1.5), 4):.1f}" '
-        f'fill="{_COLOURS["fp16"] if layer.sqnr >= comparison.threshold else _CPU}"><title>{escape(str(layer))}</title></circle>'
+        f'<circle cx="{left + (index + 0.5) * step:.1f}" cy="{level(layer.sqnr):.1f}" '
+        f'r="{min(max(step / 2, 1.5), 4):.1f}" '
+        f'fill="{_COLOURS["fp16"] if layer.sqnr >= comparison.threshold else _CPU}">'
+        f"<title>{escape(str(layer))}</title></circle>"
         for index, layer in enumerate(comparison.layers)
     )
     verdict = escape(str(comparison).splitlines()[-1])

@@ -145,7 +145,8 @@ class Report:
         on_npu = sum(part.operators for part in self.partitions)
         lines = {
             "Target": f"{self.soc.name} (HTP V{self.soc.arch}), {self.precision}",
-            "Placement": f"{counted(on_npu, 'operator')} on the NPU in {counted(len(self.partitions), 'delegate')}, "
+            "Placement": f"{counted(on_npu, 'operator')} on the NPU in "
+            f"{counted(len(self.partitions), 'delegate')}, "
             f"{len(self.fallbacks)} on the CPU",
             "File": megabytes(self.size_bytes)
             + (f", needs QNN {self.qnn_version} or newer in the app" if self.qnn_version else ""),
@@ -162,7 +163,8 @@ class Report:
                 else ""
             )
             lines["Cycles"] = (
-                f"{self.cycles:,} (the compiler's estimate for {self.estimated_on}{nearest}{uncosted})"
+                f"{self.cycles:,} "
+                f"(the compiler's estimate for {self.estimated_on}{nearest}{uncosted})"
             )
             lines["Traffic"] = (
                 f"{megabytes(self.traffic_bytes or 0)} to and from memory (estimated)"

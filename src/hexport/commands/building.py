@@ -118,7 +118,7 @@ def compare(arguments: Namespace) -> Outcome:
     source, settings = _request(arguments)
     comparison = hexport.compare(source.model, threshold=arguments.threshold, **settings)
     if arguments.html:
-        floor = {} if arguments.precision == "auto" else {"min_sqnr": None}
+        floor: dict[str, Any] = {} if arguments.precision == "auto" else {"min_sqnr": None}
         _write_page(arguments.html, hexport.lower(source.model, **settings, **floor), comparison)
     wrong = comparison.first_wrong
     return Outcome(

@@ -121,7 +121,8 @@ def run(arguments: Namespace) -> Outcome:
         lines.append(f"{sqnr:.1f} dB against {against}")
     if latency:
         lines.append(
-            f"warm-up {latency.warm_up:.2f} ms, median {latency.median:.2f} ms, p90 {latency.p90:.2f} ms"
+            f"warm-up {latency.warm_up:.2f} ms, median {latency.median:.2f} ms, "
+            f"p90 {latency.p90:.2f} ms"
         )
     summary = {
         "method": method,
