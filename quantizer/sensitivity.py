@@ -94,7 +94,7 @@ def units(session: Session) -> dict[Node, str]:
 def worst_layers(session: Session, recipe: Recipe, count: int = 4) -> str:
     noise, unit = measure(session, recipe), units(session)
     shares: Counter[str] = Counter()
-    for node, power in (noise.results + noise.weights).items():
+    for node, power in (*noise.results.items(), *noise.weights.items()):
         shares[unit.get(node, "the inputs")] += power
     total = sum(shares.values())
     named = [f"{name!r} ({power / total:.0%})" for name, power in shares.most_common(count)]

@@ -73,13 +73,11 @@ class Executor:
         """`shared` holds the buffers of state that are common to the file's methods, by size."""
         self.spec = spec
         self._buffers = [_zeros(size) for size in spec.buffer_sizes]
-        is_new = True
         if len(self._buffers) == SHARED_BUFFER + 1:
             own = self._buffers[SHARED_BUFFER]
             self._buffers[SHARED_BUFFER] = shared.setdefault(len(own), own)
-            is_new = self._buffers[SHARED_BUFFER] is own
         self._values = [self._allocated(value) for value in spec.values]
-        self.initialize(shared_too=is_new)
+        self.initialize()
         self._dynamic = {
             i for i, v in enumerate(spec.values) if isinstance(v, TensorSpec) and v.dynamic
         }
@@ -96,12 +94,11 @@ class Executor:
             return _viewed(self._buffers[buffer][offset : offset + value.nbytes], value)
         return _viewed(_zeros(value.nbytes) if value.data is None else _bytes(value.data), value)
 
-    def initialize(self, shared_too: bool = True) -> None:
+    def initialize(self) -> None:
         for value in self.spec.values:
             if isinstance(value, TensorSpec) and value.place and value.data:
                 buffer, offset = value.place
-                if shared_too or buffer != SHARED_BUFFER:
-                    self._buffers[buffer][offset : offset + value.nbytes] = _bytes(value.data)
+                self._buffers[buffer][offset : offset + value.nbytes] = _bytes(value.data)
 
     def clear(self) -> None:
         for buffer in self._buffers:

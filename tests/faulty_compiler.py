@@ -7,11 +7,11 @@ from hexport.backend.errors import QnnError
 from hexport.backend.qnn.compiler import compile_context as real
 
 
-def compile_context(soc, graphs, dlbc):
+def compile_context(soc, graphs, *options):
     if any(node.op == "Softmax" for graph in graphs.values() for node in graph.nodes):
         if os.environ["FAULT"] == "crash":
             os.abort()
         if os.environ["FAULT"] == "hang":
             time.sleep(60)
         raise QnnError("error 1002")
-    return real(soc, graphs, dlbc)
+    return real(soc, graphs, *options)

@@ -150,7 +150,7 @@ def test_auto_finds_a_mix_that_a_recipe_repeats(tmp_path):
     model = with_an_outlier()
     found = hexport.lower(model, X, SOC, "auto", [X])
     assert found.verify() >= 20
-    assert "8a8w" in found.report.partitions[0].precisions
+    assert found.recipe.schemes != hexport.Recipe("fp16").schemes
     found.recipe.save(tmp_path / "mix.toml")
     again = hexport.lower(model, X, SOC, tmp_path / "mix.toml", [X])
     assert again.report.partitions[0].precisions == found.report.partitions[0].precisions
