@@ -316,7 +316,7 @@ from hexport.test_models import ZOO
 
 fp16 = utils.generate_htp_compiler_spec(True)
 specs = utils.generate_qnn_executorch_compiler_spec(QcomChipset.SM8650, fp16)
-for name in ("Conv2dCat", "IndexPut"):
+for name in ("Conv2dCat", "Add"):
     model, inputs = ZOO[name].build(), ZOO[name].inputs()
     theirs = utils.to_edge_transform_and_lower_to_qnn(model, inputs, specs).to_executorch()
     open(f"{sys.argv[1]}/{name}.pte", "wb").write(theirs.buffer)
@@ -333,7 +333,7 @@ def test_the_incumbents_files_and_specs_work_here(tmp_path):
         check=True,
         capture_output=True,
     )
-    for file, name in (("Conv2dCat", "Conv2dCat"), ("IndexPut", "IndexPut"), ("ours", "IndexPut")):
+    for file, name in (("Conv2dCat", "Conv2dCat"), ("Add", "Add"), ("ours", "Add")):
         inputs, path = ZOO[name].inputs(), tmp_path / f"{file}.pte"
         assert_matches(hexport.load(path)(*inputs), eager(ZOO[name].build(), inputs))
         assert hexport.inspect(path)["contexts"]["forward_0"]["soc"] == "SM8650"
