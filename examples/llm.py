@@ -36,7 +36,7 @@ class Cached(torch.nn.Module):
             tokens,
             attention_mask=torch.where(visible, 0.0, -torch.inf)[None, None],
             position_ids=positions[None],
-            past_key_values=_Writer(self, positions),
+            cache=_Writer(self, positions),
         ).logits
 
 

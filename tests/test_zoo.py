@@ -5,7 +5,7 @@ from support import LEAST_DB, check
 
 from hexport.test_models import ZOO
 
-STATEFUL = {"IndexPut": ("copy_",)}  # ExecuTorch keeps the state, and writes it back.
+STATEFUL = {"IndexPut": ("copy_", "index_put_")}  # ExecuTorch keeps the state, and writes it back.
 
 
 def check_specimen(name, precision, route):
