@@ -27,7 +27,8 @@ def to_half(real: Any) -> Any:
     data = as_torch(real)
     if data.numel() == 1 and 0 < abs(data.item()) < HALF_TINY:
         data = data.sign() * HALF_TINY
-    return data.to(torch.float16).clamp_(-HALF_MAX, HALF_MAX).numpy()
+    half = data.to(torch.float16, memory_format=torch.contiguous_format)  # Sent with no copy.
+    return half.clamp_(-HALF_MAX, HALF_MAX).numpy()
 
 
 def clamp_bounds(node: Node) -> tuple[float, float]:

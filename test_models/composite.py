@@ -41,6 +41,7 @@ def quantize_module(
     from hexport.quantizer import HtpQuantizer
 
     prepared = prepare_pt2e(torch.export.export(module, inputs).module(), HtpQuantizer(precision))
+    state = [(buffer, buffer.clone()) for buffer in module.buffers()]
     noise = (
         tuple(torch.randn_like(x) if x.is_floating_point() else x for x in inputs)
         for _ in range(32)
@@ -48,6 +49,8 @@ def quantize_module(
     with torch.no_grad():
         for batch in calibration or [inputs, *noise]:
             prepared(*batch)
+        for buffer, initial in state:  # Calibration must not leave its traces in a cache.
+            buffer.copy_(initial)
     return convert_pt2e(prepared)
 
 

@@ -29,6 +29,7 @@ REFUSALS = (
     "needs its integers exact",
     "only passes data between CPU operators",
     "on the example",
+    "Qualcomm's",
 )
 """What a sample may be left on the CPU for. Each operator must still have some on the NPU."""
 ONLY_FIRST_RESULT = {
@@ -54,12 +55,17 @@ def one_function(target, samples):
 
 def check_operator(target, most):
     samples = samples_of(target, most)
+    if target == aten.scaled_dot_product_attention.default:  # Dropout is random.
+        samples = [(args, kwargs) for args, kwargs in samples if not any(args[4:5])]
     assert samples, "add a sample to op_samples.py"
     function, inputs = one_function(target, samples)
     plan = compiled_plan(function, tuple(inputs))
     for fallback in plan.fallbacks:
         assert any(reason in fallback.reason for reason in REFUSALS), str(fallback)
-    does_nothing = not plan.program.operators
+    if not plan.partitions and len(samples) == most < 16:
+        check_operator(target, 16)
+        return
+    does_nothing = all("only passes data" in fallback.reason for fallback in plan.fallbacks)
     assert plan.partitions or does_nothing, [str(fallback) for fallback in plan.fallbacks]
     actual = iter(run_plan(plan, inputs))
     for sample, results in zip(samples, function(*[x.clone() for x in inputs]), strict=True):

@@ -110,3 +110,14 @@ def test_pixels_as_a_camera_gives_them(precision):
     lowered = hexport.lower(model, x, SOC, precision, [x], image_input=image)
     assert not lowered.report.fallbacks
     assert_matches(hexport.load(lowered.buffer)(pixels), eager(model, x), LEAST_DB[precision])
+
+
+@settings(max_examples=12)
+@given(st.lists(st.integers(2, 17), min_size=3, max_size=5), st.integers(0, 2), PRECISIONS)
+@example([1, 3, 7, 7, 7], 4, "fp16")
+def test_padding_beside_other_moves(shape, axis, precision):
+    def moves(x):
+        padded = F.pad(x, [0, 1] * 3)
+        return padded, x.narrow(axis, 1, shape[axis] - 1), torch.cat([x, -x], axis)
+
+    assert_equal_values(moves, (r(shape),), precision, 45)

@@ -66,7 +66,9 @@ def dequantize(
 ) -> Value:
     encoding = _encoding(g, scale, zero_point, low, high)
     if x.is_constant:
-        return g.constant(encoding.dequantize(x.array()), encoding)
+        # A constant that was quantized in the graph still holds its real numbers.
+        stored = encoding.quantize(x.array()) if x.dtype == FLOAT else x.array()
+        return g.constant(encoding.dequantize(stored), encoding)
     if x.dtype == FLOAT:
         if x.tensor.encoding != encoding.unsigned():
             raise Unsupported("it is dequantized with other parameters than it was quantized with")

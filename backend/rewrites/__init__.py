@@ -32,5 +32,6 @@ def legalize(graph: Graph) -> None:
     """Spell as QNN needs it what the IR allows itself for the sake of other rewrites."""
     apply(graph, tiling.linear_for_qnn)
     apply(graph, windows.plain_windows)
+    apply(graph, windows.pad_depth)
     apply(graph, domains.within_domain)
     apply(graph, domains.narrow_norms)

@@ -77,3 +77,13 @@ def plain_windows(g: Rewriter, node: Node) -> Tensor | None:
     if node.op == "DepthWiseConv2d" and x.shape[-1] == 1:
         node = replace(node, op="Conv2d")
     return g.again(node, x.stored(), *node.inputs[1:], stride=strides, pad_amount=pads)
+
+
+def pad_depth(g: Rewriter, node: Node) -> Value | None:
+    """The compiler merges a Pad of the last axis with its neighbours, and then gets it wrong."""
+    if node.op != "Pad" or not any(node.params["pad_amount"][-1]):
+        return None
+    x = g.value(node.inputs[0]).unsqueeze(0)
+    result = _padded(g, x, [list(pair) for pair in node.params["pad_amount"]], node.op)
+    result.tensor.encoding = node.output.encoding or result.tensor.encoding
+    return result
