@@ -23,10 +23,14 @@ class Simulator:
         """It takes and gives real numbers, except where `original` has integers at its ends."""
         ends = (*original.inputs, *original.outputs) if original else ()
         integer_ends = {tensor.name for tensor in ends if tensor.dtype != FLOAT}
+        self._input_encodings, self._output_encodings = (
+            [tensor.encoding if tensor.name in integer_ends else None for tensor in side]
+            for side in (finished.inputs, finished.outputs)
+        )
         self._graph = finished.copy()
         self._stored: dict[Tensor, Encoding | None] = {}
         for tensor in self._graph.tensors():
-            if tensor.name in integer_ends or not (tensor.encoding or tensor.dtype == HALF):
+            if not (tensor.encoding or (tensor.dtype == HALF and tensor.name not in integer_ends)):
                 continue
             if tensor.data is None:
                 assert tensor.encoding is None or isinstance(tensor.encoding, Encoding)
@@ -44,4 +48,12 @@ class Simulator:
         return [first, *others]
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return reference.run(self._graph, inputs, self._step)
+        reals = [
+            reference.as_torch(encoding.dequantize(x.numpy())) if encoding else x
+            for x, encoding in zip(inputs, self._input_encodings, strict=True)
+        ]
+        outputs = reference.run(self._graph, reals, self._step)
+        return [
+            reference.as_torch(encoding.quantize(x.numpy())) if encoding else x
+            for x, encoding in zip(outputs, self._output_encodings, strict=True)
+        ]

@@ -15,10 +15,11 @@ from torch.export import ExportedProgram
 from hexport.backend import audit, compilation, precompiled
 from hexport.backend.decompose import is_irreducible, normalized
 from hexport.backend.delegate import BACKEND_ID, DRAFT, PORT, Draft
+from hexport.backend.errors import InvalidInputError
 from hexport.backend.program import Program, results_of
 from hexport.backend.qnn import worker
 from hexport.backend.registry import LOWERINGS, target_of
-from hexport.backend.selection import Selector
+from hexport.backend.selection import Selector, require_matches
 from hexport.backend.specs import KEY, Options
 from hexport.partitioner.plan import Fallback, Plan, settle
 
@@ -103,6 +104,10 @@ class HtpPartitioner(PrecompiledPartitioner):
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         plan, cache = self._plan(Program(exported_program), edge=True), compilation.Cache()
+        try:
+            require_matches(self.keep_on_cpu, exported_program.graph.nodes, "keep_on_cpu")
+        except InvalidInputError as error:  # It may be meant for another of the file's methods.
+            warnings.warn(str(error), stacklevel=2)
         settle({"forward": plan}, cache=cache)
         self.fallbacks = plan.fallbacks
         refused = {target_of(node) for node in plan.reasons}

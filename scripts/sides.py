@@ -36,6 +36,13 @@ def hexport_lower(**settings: Any) -> Lower:
     return run
 
 
+def from_pixels() -> Lower:
+    """The file takes other inputs than the model, so run it with --no-accuracy."""
+    from hexport import ImageInput
+
+    return hexport_lower(image_input=ImageInput((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+
+
 def hexport_route() -> Lower:
     from executorch.exir import to_edge_transform_and_lower
 
@@ -144,5 +151,6 @@ SIDES: dict[str, Callable[[], Lower]] = {
     "onnxruntime": onnx_runtime,
     "plain": functools.partial(hexport_lower, rewrites=False),
     "tuned": functools.partial(hexport_lower, tune=True),
+    "pixels": from_pixels,
     "thorough": functools.partial(hexport_lower, thorough=True),
 }

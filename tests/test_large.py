@@ -1,6 +1,7 @@
 """Several methods, buckets, state, sharding, options and several SoCs."""
 
 import copy
+from pydoc_data.topics import topics
 
 import llm
 import pytest
@@ -10,6 +11,7 @@ import transformers
 from support import SOC, Function, assert_matches, check, eager, placement
 from torch import nn
 from torch import randn as r
+from workloads import WORKLOADS
 
 import hexport
 from hexport.partitioner.plan import ROW_WRITE
@@ -149,3 +151,34 @@ def test_several_socs_read_the_calibration_once():
         assert lowered.verify() > 33
         assert lowered.report.cycles > 0
         assert "the nearest" in str(lowered.report)
+
+
+@pytest.mark.slow
+def test_minilm_in_buckets():
+    work = WORKLOADS["minilm"]()
+    cut = [tuple(x[:, :length] for x in work.held_out[0]) for length in (32, 64, 128, 50)]
+    loaded = hexport.load(hexport.lower(work.model, buckets=cut[:3], padding=0).buffer)
+    for inputs in cut:
+        assert_matches(loaded(*inputs), eager(work.model, inputs), 35)
+
+
+@pytest.mark.slow
+def test_a_pretrained_language_model_says_what_pytorch_says():
+    model, tokenizer, text = llm.load()
+    prompt = tokenizer("The capital of France is").input_ids
+    with hexport.load(llm.lower(model, text).buffer) as npu, torch.no_grad():
+        said = llm.generate(npu.prefill, npu.decode, prompt, 16)
+        assert said == llm.generate(model, model, prompt, 16)
+
+
+@pytest.mark.slow
+def test_a_quantized_language_model_keeps_its_perplexity():
+    model, tokenizer, text = llm.load()
+    unseen = torch.tensor(tokenizer(" ".join(topics["types"].split())).input_ids[: llm.CONTEXT])
+    with hexport.load(llm.lower(model, text, precision="16a8w").buffer) as npu:
+        logits = torch.cat([npu.prefill(*x) for x in llm.steps(unseen.tolist(), llm.CHUNK)], 1)
+    ours, exact = (
+        nn.functional.cross_entropy(x[0, :-1], unseen[1:]).exp()
+        for x in (logits, model.model(unseen[None]).logits)
+    )
+    assert ours < 1.05 * exact

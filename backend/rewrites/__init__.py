@@ -1,7 +1,16 @@
 """Rewrites of the IR. Each keeps the graph's values, and the encodings that it already has."""
 
 from hexport.backend.ir import Graph
-from hexport.backend.rewrites import cleanup, domains, folding, masks, patterns, tiling, windows
+from hexport.backend.rewrites import (
+    cleanup,
+    domains,
+    folding,
+    masks,
+    patterns,
+    pixels,
+    tiling,
+    windows,
+)
 from hexport.backend.rewrites.engine import apply
 from hexport.backend.rewrites.tuning import Tuning as Tuning
 from hexport.backend.rewrites.tuning import alternatives as alternatives
@@ -21,6 +30,8 @@ def simplify(graph: Graph) -> None:
         folding.fold_into_layer,
         folding.merge_constants,
         folding.fold_scale_forward,
+        pixels.read_bytes_directly,
+        pixels.fold_channel_scales,
         folding.fold_padding,
         cleanup.merge_views,
     ):

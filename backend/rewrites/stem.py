@@ -6,10 +6,22 @@ HTP works on 32 channels at a time, so one on 3 channels leaves most of the mult
 import numpy as np
 
 from hexport.backend.encoding import ChannelEncoding
-from hexport.backend.ir import Node, Tensor
+from hexport.backend.ir import FLOAT, Node, Tensor
+from hexport.backend.kinds import ADD
 from hexport.backend.rewrites.engine import Rewriter
 
 _FEW_CHANNELS = 8
+
+
+def _in_blocks(g: Rewriter, x: Tensor, shape: tuple[int, ...], stride: list[int]) -> Tensor:
+    """What is done alike to every pixel, such as taking off a mean, is cheaper afterwards."""
+    step = g.sole_producer(x, ADD)
+    if step and step.inputs[0].shape == x.shape and step.inputs[0].dtype == FLOAT:
+        source, *constants = step.inputs
+        if all(c.data is not None and c.size == c.shape[-1] for c in constants):
+            repeated = [Tensor.of(np.resize(c.data, shape[-1]), c.encoding) for c in constants]  # type: ignore[arg-type]
+            return g.again(step, _in_blocks(g, source, shape, stride), *repeated, shape=shape)
+    return g.emit("SpaceToDepth", [x], shape, block_size=stride)
 
 
 def fold_stride_into_depth(g: Rewriter, node: Node) -> Tensor | None:
@@ -36,7 +48,7 @@ def fold_stride_into_depth(g: Rewriter, node: Node) -> Tensor | None:
     kernel = kernel.reshape(height, stride[0], width, stride[1], -1).swapaxes(1, 2)
     kernel = kernel.reshape(height, width, -1, weight.shape[3])
     shape = (batch, size[0] // stride[0], size[1] // stride[1], kernel.shape[2])
-    blocks = g.emit("SpaceToDepth", [x], shape, block_size=stride)
+    blocks = _in_blocks(g, x, shape, stride)
     return g.again(
         node, blocks, Tensor.of(kernel, weight.encoding), bias, stride=[1, 1], pad_amount=pads
     )
