@@ -83,7 +83,7 @@ class Library:
     """One of Qualcomm's shared libraries, with its functions by name."""
 
     def __init__(self, file: str, entry: str, kind: str, table: dict[str, tuple[int, str]]) -> None:
-        path = library_folder() / file
+        path = (library_folder() / file).resolve()  # It finds what it needs beside its real self.
         providers = ffi.new(f"{kind} ***")
         try:
             # It is never unloaded, since its threads may outlive the interpreter's clean-up.
