@@ -4,8 +4,9 @@ The photographs are those that scikit-image and scikit-learn ship. The text is P
 reference, from the standard library. No held-out input shares a source with calibration.
 """
 
+import importlib
 import random
-import runpy
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -131,9 +132,10 @@ def _whisper(held_out: int = 1) -> Workload:
 
 def _decode_step() -> Workload:
     """One token of examples/llm.py, with its cache."""
-    example = runpy.run_path(str(Path(__file__).parents[1] / "examples/llm.py"))
-    model, _, text = example["load"]()
-    steps = list(example["steps"](text[:CALIBRATION_BATCHES], 1))
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    example = importlib.import_module("llm")
+    model, _, text = example.load()
+    steps = list(example.steps(text[:CALIBRATION_BATCHES], 1))
     return Workload(model, steps, steps[:HELD_OUT], "classify")
 
 
