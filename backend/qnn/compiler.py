@@ -10,7 +10,7 @@ import numpy as np
 from hexport.backend.errors import QnnError
 from hexport.backend.ir import Graph, Node, Tensor
 from hexport.backend.qnn.abi import Role, ffi
-from hexport.backend.qnn.library import configs, htp
+from hexport.backend.qnn.library import configs, htp, libc
 from hexport.backend.qnn.marshal import Marshaller
 from hexport.backend.qnn.system import ContextInfo, describe
 from hexport.backend.socs import Soc
@@ -77,26 +77,34 @@ def _events(function: str, parent: Any) -> Iterator[tuple[int, int]]:
         yield from _events("sub_events", ids[0][index])
 
 
+def _send(handle: Any, graph: Graph) -> None:
+    marshaller = Marshaller()
+    roles = dict.fromkeys(graph.inputs, Role.INPUT) | dict.fromkeys(graph.outputs, Role.OUTPUT)
+
+    @functools.cache
+    def struct_of(tensor: Tensor) -> Any:
+        struct = marshaller.tensor(tensor, roles.get(tensor, Role.INTERNAL))
+        htp().call("create_tensor", handle, struct)
+        return struct
+
+    for tensor in roles:
+        struct_of(tensor)
+    for index, node in enumerate(graph.nodes):
+        htp().call("add_op", handle, marshaller.op(node, op_name(index, node), struct_of))
+
+
 def _add_graph(context: Any, name: str, graph: Graph, soc: Soc, dlbc: bool) -> Estimate | None:
-    library, marshaller = htp(), Marshaller()
+    library = htp()
     options, _memory = configs([
         (_OPTIMIZATION, 0, _LEVEL, _THREE),
         (_VTCM, 0, soc.vtcm_mb),
         *([(_OPTIMIZATION, 0, _DLBC, _ONE)] if dlbc else []),
     ])  # fmt: skip
     handle = library.create("create_graph", context, name.encode(), options)
-    roles = dict.fromkeys(graph.inputs, Role.INPUT) | dict.fromkeys(graph.outputs, Role.OUTPUT)
-
-    @functools.cache
-    def struct_of(tensor: Tensor) -> Any:
-        struct = marshaller.tensor(tensor, roles.get(tensor, Role.INTERNAL))
-        library.call("create_tensor", handle, struct)
-        return struct
-
-    for tensor in roles:
-        struct_of(tensor)
-    for index, node in enumerate(graph.nodes):
-        library.call("add_op", handle, marshaller.op(node, op_name(index, node), struct_of))
+    _send(handle, graph)
+    for tensor in graph.tensors():  # QNN has its own copy now, and its peak is still to come.
+        tensor.data = None
+    libc.malloc_trim(0)
     profile = library.create("create_profile", library.backend, _BASIC_PROFILE)
     try:
         library.call("finalize", handle, profile, ffi.NULL)
@@ -117,7 +125,7 @@ def op_name(index: int, node: Node) -> str:
 def compile_context(
     soc: Soc, graphs: dict[str, Graph], dlbc: bool = False, share_weights: bool = False
 ) -> Compiled:
-    """Compile the graphs into one context binary."""
+    """Compile the graphs into one context binary. They lose their constants on the way."""
     library = htp()
     options, _memory = configs(
         [(_SHARE_WEIGHTS, 1, 1)] if share_weights and len(graphs) > 1 else []
