@@ -4,7 +4,8 @@ One backward pass from a random direction gives every tensor's gradient. The squ
 times the squared rounding error then estimates the noise that reaches the output.
 """
 
-from collections import Counter, defaultdict
+import heapq
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -93,9 +94,12 @@ def units(session: Session) -> dict[Node, str]:
 
 def worst_layers(session: Session, recipe: Recipe, count: int = 4) -> str:
     noise, unit = measure(session, recipe), units(session)
-    shares: Counter[str] = Counter()
+    shares = defaultdict[str, float](float)
     for node, power in (*noise.results.items(), *noise.weights.items()):
         shares[unit.get(node, "the inputs")] += power
     total = sum(shares.values())
-    named = [f"{name!r} ({power / total:.0%})" for name, power in shares.most_common(count)]
+    named = [
+        f"{name!r} ({power / total:.0%})"
+        for name, power in heapq.nlargest(count, shares.items(), key=lambda pair: pair[1])
+    ]
     return ", ".join(named) or "no single layer"
