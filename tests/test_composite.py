@@ -1,10 +1,14 @@
 """Files made of several delegates, and context binaries taken out and put back."""
 
 import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
+import sides
 import stock
 import torch
+import workloads
 from executorch.exir import to_edge
 from executorch.exir.backend.backend_api import to_backend
 from support import SOC, Function, assert_matches, check, eager, export_file, placement
@@ -59,10 +63,15 @@ def test_a_context_makes_the_round_trip(tmp_path, route):
     assert_matches(outer(*x), expected)
 
 
+def compiled_by_onnx_runtime(model, x):
+    return sides.onnx_runtime()(workloads.Workload(model, [x], [], ""), "fp16")
+
+
 def test_a_context_from_onnx_runtime():
-    sides, workloads = pytest.importorskip("sides"), pytest.importorskip("workloads")
     model, x = nn.Sequential(nn.Linear(8, 4), nn.Sigmoid()).eval(), (r(2, 8),)
-    binary = sides.onnx_runtime()(workloads.Workload(model, [x], [], ""), "fp16")
+    # In this process, it would set up and tear down the QNN library that hexport is using.
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as elsewhere:
+        binary = elsewhere.submit(compiled_by_onnx_runtime, model, x).result()
     data = export_file(hexport.ContextBinary(binary), x)
     assert_matches(stock.run(data, x), eager(model, x))
     assert_matches(hexport.load(data)(*x), eager(model, x))

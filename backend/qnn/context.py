@@ -24,7 +24,8 @@ def _device(soc: Soc | None) -> Any:
     return htp().create_device(soc)
 
 
-def _free(handle: Any) -> None:
+def _free(handle: Any, binary: Any) -> None:
+    """`binary` is only held until now, in case QNN still points into it."""
     with htp().lock:
         htp().call("free_context", handle, ffi.NULL)
 
@@ -60,7 +61,7 @@ class Context:
         with library.lock:
             target = library.backend, _device(emulated)
             library.call("load_context", *target, ffi.NULL, data, len(data), handle, ffi.NULL)
-            resources.callback(_free, handle[0])
+            resources.callback(_free, handle[0], data)
             self._graphs = {
                 name: _LoadedGraph(handle[0], name, info) for name, info in self.info.graphs.items()
             }
