@@ -177,7 +177,8 @@ def slow(*values):
             for name in ("resnet50", "minilm")
             for route in ("lower", "transform_and_lower")
         ),
-        *(slow(name, "fp16", "lower", 35) for name in ("dinov2", "distilgpt2", "t5", "whisper")),
+        slow("dinov2", "fp16", "lower", 31),  # What HTP's fp16 gives the incumbent.
+        *(slow(name, "fp16", "lower", 35) for name in ("distilgpt2", "t5", "whisper")),
     ],
 )
 def test_pretrained(name, precision, route, db):
