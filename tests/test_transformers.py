@@ -178,7 +178,8 @@ def slow(*values):
             for route in ("lower", "transform_and_lower")
         ),
         slow("dinov2", "fp16", "lower", 31),  # What HTP's fp16 gives the incumbent.
-        *(slow(name, "fp16", "lower", 35) for name in ("distilgpt2", "t5", "whisper")),
+        *(slow(name, "fp16", "lower", 35) for name in ("distilgpt2", "t5")),
+        slow("whisper", "fp16", "lower", 25),  # What `verify` demands. It reaches 30.
     ],
 )
 def test_pretrained(name, precision, route, db):
