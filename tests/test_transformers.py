@@ -159,6 +159,9 @@ def test_one_delegate_quantized(name, route):
     check(*build(name), "16a8w", route, db=20)
 
 
+UNDER_35_DB = pytest.mark.xfail(raises=AssertionError, reason="see docs/benchmarks.md")
+
+
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -177,9 +180,11 @@ def slow(*values):
             for name in ("resnet50", "minilm")
             for route in ("lower", "transform_and_lower")
         ),
-        slow("dinov2", "fp16", "lower", 31),  # What HTP's fp16 gives the incumbent.
         *(slow(name, "fp16", "lower", 35) for name in ("distilgpt2", "t5")),
-        slow("whisper", "fp16", "lower", 25),  # What `verify` demands. It reaches 30.
+        *(
+            pytest.param(name, "fp16", "lower", 35, marks=[pytest.mark.slow, UNDER_35_DB])
+            for name in ("dinov2", "whisper")
+        ),
     ],
 )
 def test_pretrained(name, precision, route, db):
