@@ -78,6 +78,11 @@ def module_of(node: Node) -> tuple[str, ...]:
     return tuple(path for path, _ in node.meta.get("nn_module_stack", {}).values())
 
 
+def innermost_module(node: Node) -> str:
+    """The path of the module that the node is directly in; empty for the model itself."""
+    return (module_of(node) or ("",))[-1]
+
+
 def source_of(node: Node) -> str:
     """`file.py:line` of the innermost frame outside PyTorch."""
     frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from hexport.backend.errors import InvalidInputError
-from hexport.backend.program import module_of
+from hexport.backend.program import innermost_module
 from hexport.backend.registry import target_of
 
 Selector = Any
@@ -51,7 +51,7 @@ def names_of(node: Node) -> list[str]:
 def unit_of(node: Node) -> str:
     """`module.path:aten.op`, which selects one kind of operator directly in one module."""
     operator = getattr(target_of(node), "overloadpacket", "")
-    return node.meta.get(UNIT) or f"{(module_of(node) or ('',))[-1]}:{operator}"
+    return node.meta.get(UNIT) or f"{innermost_module(node)}:{operator}"
 
 
 def selects(selector: Selector, node: Node) -> bool:

@@ -6,6 +6,7 @@ import torch
 
 from hexport.backend import reference
 from hexport.backend.encoding import Encoding
+from hexport.backend.ends import as_real, as_stored
 from hexport.backend.ir import FLOAT, HALF, HALF_MAX, Graph, Node, Tensor
 from hexport.backend.kinds import MOVES
 
@@ -48,12 +49,5 @@ class Simulator:
         return [first, *others]
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        reals = [
-            reference.as_torch(encoding.dequantize(x.numpy())) if encoding else x
-            for x, encoding in zip(inputs, self._input_encodings, strict=True)
-        ]
-        outputs = reference.run(self._graph, reals, self._step)
-        return [
-            reference.as_torch(encoding.quantize(x.numpy())) if encoding else x
-            for x, encoding in zip(outputs, self._output_encodings, strict=True)
-        ]
+        reals = as_real(inputs, self._input_encodings)
+        return as_stored(reference.run(self._graph, reals, self._step), self._output_encodings)

@@ -14,7 +14,7 @@ from torch.fx import Node
 from hexport.backend import compilation, half, precompiled, reference
 from hexport.backend.decompose import is_index_cast
 from hexport.backend.errors import LoweringError, RefusedError
-from hexport.backend.program import Program, call, module_of, source_of
+from hexport.backend.program import Program, call, innermost_module, source_of
 from hexport.backend.registry import target_of
 from hexport.backend.rewrites import simplify
 from hexport.backend.selection import Selector, selects
@@ -244,7 +244,7 @@ class Plan:
             Fallback(
                 node.name,
                 operator_name(node),
-                (module_of(node) or ("",))[-1],
+                innermost_module(node),
                 source_of(node),
                 self.reasons[node],
             )

@@ -12,6 +12,7 @@ import torch
 
 from hexport.backend import blob, files
 from hexport.backend.accuracy import worst_sqnr
+from hexport.backend.ends import as_real
 from hexport.backend.errors import AccuracyError, InvalidInputError
 from hexport.runtime import contexts, pte, tensors
 from hexport.runtime.device import Device
@@ -33,9 +34,7 @@ class Case:
 
 def score(data: blob.Bytes, case: Case, outputs: Sequence[Any]) -> float:
     """The worst output's SQNR, with integer outputs read by the file's own scales."""
-    real = tensors.as_real(
-        outputs, contexts.edge_encodings(case.method, pte.read(data)[case.method])[1]
-    )
+    real = as_real(outputs, contexts.edge_encodings(case.method, pte.read(data)[case.method])[1])
     # Inputs that were changed in place come first among the outputs.
     real = real[max(len(real) - len(case.expected), 0) :]
     found, wanted = (

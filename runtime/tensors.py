@@ -8,7 +8,6 @@ import numpy as np
 import torch
 
 from hexport.backend.blob import Bytes
-from hexport.backend.encoding import AnyEncoding
 from hexport.backend.errors import InvalidInputError
 
 
@@ -43,20 +42,3 @@ def from_bytes(data: Bytes, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     if not data:
         return torch.empty(tuple(shape), dtype=kind)
     return torch.frombuffer(bytearray(data), dtype=kind).reshape(tuple(shape))
-
-
-def as_stored(values: Sequence[Any], encodings: Sequence[AnyEncoding | None]) -> list[Any]:
-    """Real inputs as the integers that a file with integer inputs takes."""
-    return [
-        torch.from_numpy(encoding.quantize(x.float().numpy()))
-        if encoding and x.is_floating_point()
-        else x
-        for x, encoding in zip(values, encodings, strict=True)
-    ]
-
-
-def as_real(values: Sequence[Any], encodings: Sequence[AnyEncoding | None]) -> list[Any]:
-    return [
-        torch.from_numpy(np.asarray(encoding.dequantize(x.numpy()))) if encoding else x
-        for x, encoding in zip(values, encodings, strict=True)
-    ]

@@ -11,7 +11,7 @@ from hexport.backend.accuracy import sqnr
 from hexport.backend.emulation import run_finished
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.ir import HALF_MAX
-from hexport.backend.program import Program, module_of, source_of
+from hexport.backend.program import Program, innermost_module, module_of, source_of
 from hexport.backend.registry import aten, target_of
 from hexport.backend.socs import DEFAULT_SOC, Soc
 from hexport.backend.specs import Options
@@ -107,7 +107,7 @@ def compare(
         )
         layers += [
             Layer(
-                (module_of(node) or ("",))[-1],
+                innermost_module(node),
                 operator_name(node),
                 source_of(node),
                 sqnr(expected[node], actual[node]),

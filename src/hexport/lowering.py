@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from hexport.assembly import assemble
 from hexport.backend import files
 from hexport.backend.encoding import AnyEncoding
+from hexport.backend.ends import as_stored
 from hexport.backend.errors import AccuracyError, InvalidInputError
 from hexport.backend.progress import stage
 from hexport.backend.socs import DEFAULT_SOC, Soc
@@ -24,7 +25,6 @@ from hexport.runtime import buckets, pte
 from hexport.runtime.bundle import Bundle, Case, score
 from hexport.runtime.contexts import edge_encodings
 from hexport.runtime.model import CPU_SUFFIX, load
-from hexport.runtime.tensors import as_stored
 
 _FP16_MIN_SQNR = 25.0
 

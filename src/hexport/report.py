@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from hexport.backend import compilation
 from hexport.backend.ir import HALF, Graph, Node
 from hexport.backend.kinds import CHANNEL_AXES
-from hexport.backend.program import module_of, source_of
+from hexport.backend.program import innermost_module, source_of
 from hexport.backend.qnn.compiler import Estimate
 from hexport.backend.socs import Soc
 from hexport.backend.specs import Options
@@ -216,7 +216,7 @@ def _operators(method: str, plan: Plan, first_partition: int) -> list[Operator]:
                 method,
                 node.name,
                 operator_name(node),
-                (module_of(node) or ("",))[-1],
+                innermost_module(node),
                 source_of(node),
                 None if index is None else first_partition + index,
                 precision,

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from hexport import datafiles
 from hexport.backend import blob, files
+from hexport.backend.ends import as_real, as_stored
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.progress import stage
 from hexport.backend.qnn.library import is_emulated
@@ -55,7 +56,7 @@ def _inputs(arguments: Namespace, method: str, spec: pte.MethodSpec) -> list[Any
         x.float() if getattr(x, "dtype", None) == torch.float64 and s.dtype == "float32" else x
         for x, s in zip(flat, specs, strict=True)
     ]
-    return tensors.as_stored(flat, contexts.edge_encodings(method, spec)[0])
+    return as_stored(flat, contexts.edge_encodings(method, spec)[0])
 
 
 def _run_here(data: blob.Bytes, method: str, inputs: list[Any]) -> tuple[list[Any], str]:
@@ -102,9 +103,7 @@ def run(arguments: Namespace) -> Outcome:
         )
         if expected is None and is_emulated():
             expected, against = _run_here(data, method, inputs)
-            expected = tensors.as_real(
-                expected, contexts.edge_encodings(method, methods[method])[1]
-            )
+            expected = as_real(expected, contexts.edge_encodings(method, methods[method])[1])
     else:
         outputs, where = _run_here(data, method, inputs)
     if arguments.output:
