@@ -10,14 +10,16 @@ from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from hexport.backend import blob, compilation, precompiled
+from hexport.backend import precompiled
+from hexport.backend.compile import compilation
 from hexport.backend.errors import LoweringError, RefusedError
-from hexport.backend.ir import Graph
-from hexport.backend.program import Program
+from hexport.backend.formats import blob
+from hexport.backend.formats.specs import Options
+from hexport.backend.frontend.program import Program
+from hexport.backend.frontend.translate import edge_name, objection, translate
+from hexport.backend.ir.graph import Graph
+from hexport.backend.passes import simplify
 from hexport.backend.qnn.compiler import op_name
-from hexport.backend.rewrites import simplify
-from hexport.backend.specs import Options
-from hexport.backend.translate import edge_name, objection, translate
 
 DRAFT, PORT = "hexport_draft", "hexport_port"
 """Keys of `node.meta` through which the partitioner passes on the graph that it has checked."""

@@ -10,12 +10,12 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
-from hexport.backend import blob
 from hexport.backend.errors import HexportError, LoweringError
-from hexport.backend.program import Program
+from hexport.backend.formats import blob
+from hexport.backend.formats.specs import KEY, Options
+from hexport.backend.frontend.program import Program
+from hexport.backend.frontend.registry import target_of
 from hexport.backend.qnn.context import open_blob
-from hexport.backend.registry import target_of
-from hexport.backend.specs import KEY, Options
 
 
 @dataclass(frozen=True)

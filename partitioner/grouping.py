@@ -8,8 +8,8 @@ import torch
 from torch.fx import Node
 from torch.fx.passes.utils.fuser_utils import topo_sort
 
-from hexport.backend.ir import Graph
-from hexport.backend.program import Program, results_of
+from hexport.backend.frontend.program import Program, results_of
+from hexport.backend.ir.graph import Graph
 from hexport.backend.qnn.compiler import Compiled
 
 _CUT_WINDOW = 0.6

@@ -12,15 +12,16 @@ from executorch.exir.backend.utils import tag_constant_data
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.export import ExportedProgram
 
-from hexport.backend import audit, compilation, precompiled
-from hexport.backend.decompose import is_irreducible, normalized
+from hexport.backend import precompiled
+from hexport.backend.compile import audit, compilation
 from hexport.backend.delegate import BACKEND_ID, DRAFT, PORT, Draft
 from hexport.backend.errors import InvalidInputError
-from hexport.backend.program import Program, results_of
+from hexport.backend.formats.specs import KEY, Options
+from hexport.backend.frontend.decompose import is_irreducible, normalized
+from hexport.backend.frontend.program import Program, results_of
+from hexport.backend.frontend.registry import LOWERINGS, target_of
+from hexport.backend.frontend.selection import Selector, require_matches
 from hexport.backend.qnn import worker
-from hexport.backend.registry import LOWERINGS, target_of
-from hexport.backend.selection import Selector, require_matches
-from hexport.backend.specs import KEY, Options
 from hexport.partitioner.plan import Fallback, Plan, settle
 
 _TAG = "delegation_tag"

@@ -11,16 +11,18 @@ import torch
 from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
-from hexport.backend import compilation, half, precompiled, reference
-from hexport.backend.decompose import is_index_cast
+from hexport.backend import precompiled
+from hexport.backend.compile import compilation
 from hexport.backend.errors import LoweringError, RefusedError
-from hexport.backend.program import Program, call, innermost_module, source_of
-from hexport.backend.registry import target_of
-from hexport.backend.rewrites import simplify
-from hexport.backend.selection import Selector, selects
-from hexport.backend.specs import Options
-from hexport.backend.state import IN_PLACE
-from hexport.backend.translate import objection, translate
+from hexport.backend.formats.specs import Options
+from hexport.backend.frontend.decompose import is_index_cast
+from hexport.backend.frontend.program import Program, call, innermost_module, source_of
+from hexport.backend.frontend.registry import target_of
+from hexport.backend.frontend.selection import Selector, selects
+from hexport.backend.frontend.state import IN_PLACE
+from hexport.backend.frontend.translate import objection, translate
+from hexport.backend.ir import reference
+from hexport.backend.passes import half, simplify
 from hexport.partitioner.grouping import Partition, group
 
 INDEX_CAST = "casting the indices here spares the NPU from streaming the whole embedding table"

@@ -11,12 +11,12 @@ from dataclasses import replace
 
 import networkx
 
-from hexport.backend import compilation
+from hexport.backend.compile import compilation
 from hexport.backend.errors import RefusedError
-from hexport.backend.ir import Node, Tensor
-from hexport.backend.kinds import CHANNEL_AXES, MOVES, NORMS
-from hexport.backend.rewrites import Tuning
-from hexport.backend.selection import names_of, unit_of
+from hexport.backend.frontend.selection import names_of, unit_of
+from hexport.backend.ir.graph import Node, Tensor
+from hexport.backend.ir.kinds import CHANNEL_AXES, MOVES, NORMS
+from hexport.backend.passes import Tuning
 from hexport.quantizer import sensitivity
 from hexport.quantizer.recipe import Recipe
 from hexport.quantizer.schemes import SCHEMES, is_supported

@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from hexport.backend.errors import InvalidInputError
-from hexport.backend.program import Program
+from hexport.backend.frontend.program import Program
 from hexport.backend.progress import counting
 
 Sample = list[Any]

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import torch
 
-from hexport.backend import half
-from hexport.backend.encoding import ChannelEncoding
-from hexport.backend.ir import Graph, Node, Tensor
-from hexport.backend.kinds import ADD, CHANNEL_AXES, CLAMPS, MASK_CARRIERS, MOVES
-from hexport.backend.reference import as_torch
+from hexport.backend.ir.encoding import ChannelEncoding
+from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.backend.ir.kinds import ADD, CHANNEL_AXES, CLAMPS, MASK_CARRIERS, MOVES
+from hexport.backend.ir.reference import as_torch
+from hexport.backend.passes import half
 from hexport.quantizer import rounding
 from hexport.quantizer.ranges import SoftmaxRange
 from hexport.quantizer.schemes import Scheme

@@ -10,10 +10,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from hexport.backend import reference, weights
-from hexport.backend.ir import Graph, Node, Tensor
-from hexport.backend.kinds import CHANNEL_AXES, NORMS
-from hexport.backend.rewrites.folding import output_axis, scaled
+from hexport.backend.compile import weights
+from hexport.backend.ir import reference
+from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.backend.ir.kinds import CHANNEL_AXES, NORMS
+from hexport.backend.passes.folding import output_axis, scaled
 
 _KEEP_CHANNELS = {"Relu", "PoolMax2d", "PoolAvg2d", "Reshape"}
 _WIDEST_RATIO = 16.0

@@ -16,10 +16,10 @@ from torchao.quantization.pt2e.quantizer import (
     Quantizer,
 )
 
-from hexport.backend import decompose
-from hexport.backend.program import argument, is_static, results_of
-from hexport.backend.registry import Role, aten, lowering_of
-from hexport.backend.selection import Selector, require_matches
+from hexport.backend.frontend import decompose
+from hexport.backend.frontend.program import argument, is_static, results_of
+from hexport.backend.frontend.registry import Role, aten, lowering_of
+from hexport.backend.frontend.selection import Selector, require_matches
 from hexport.backend.socs import Soc, find_soc
 from hexport.quantizer.observers import ActivationObserver, BlockObserver, WeightObserver
 from hexport.quantizer.recipe import Recipe

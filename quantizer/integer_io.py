@@ -1,10 +1,10 @@
 """Has a file take and give integers, which spares converting them on every run."""
 
-from hexport.backend.encoding import Encoding
 from hexport.backend.errors import LoweringError
-from hexport.backend.ir import FLOAT, Tensor
-from hexport.backend.kinds import MOVES
-from hexport.backend.program import results_of
+from hexport.backend.frontend.program import results_of
+from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir.graph import FLOAT, Tensor
+from hexport.backend.ir.kinds import MOVES
 from hexport.partitioner.plan import Plan
 
 

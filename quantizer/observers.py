@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torchao.quantization.pt2e import ObserverBase
 
-from hexport.backend.encoding import ChannelEncoding, Encoding
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.ir.encoding import ChannelEncoding, Encoding
 from hexport.quantizer import rounding
 from hexport.quantizer.ranges import Range, SoftmaxRange
 from hexport.quantizer.schemes import Scheme

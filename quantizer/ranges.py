@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 
-from hexport.backend.encoding import Encoding
+from hexport.backend.ir.encoding import Encoding
 
 MASKED = -9e3
 """Values at or below this are masks, where a softmax follows."""

@@ -8,9 +8,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from hexport.backend import files
 from hexport.backend.errors import InvalidInputError
-from hexport.backend.selection import Selector, names_of, selector_name
+from hexport.backend.formats import files
+from hexport.backend.frontend.selection import Selector, names_of, selector_name
 from hexport.quantizer.schemes import Scheme, find_scheme
 
 VERSION = 1

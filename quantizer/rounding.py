@@ -2,8 +2,8 @@
 
 import torch
 
-from hexport.backend.encoding import AnyEncoding, ChannelEncoding, Encoding
-from hexport.backend.weights import channel_encoding
+from hexport.backend.compile.weights import channel_encoding
+from hexport.backend.ir.encoding import AnyEncoding, ChannelEncoding, Encoding
 from hexport.quantizer.schemes import Scheme
 
 _DAMPING = 0.2

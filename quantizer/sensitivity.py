@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from hexport.backend import reference
-from hexport.backend.encoding import Encoding
-from hexport.backend.ir import Graph, Node
-from hexport.backend.kinds import CHANNEL_AXES
-from hexport.backend.selection import unit_of
-from hexport.backend.simulation import rounded
+from hexport.backend.compile.simulation import rounded
+from hexport.backend.frontend.selection import unit_of
+from hexport.backend.ir import reference
+from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir.graph import Graph, Node
+from hexport.backend.ir.kinds import CHANNEL_AXES
 from hexport.partitioner.grouping import Partition
 from hexport.quantizer.recipe import Recipe
 from hexport.quantizer.session import Session

@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from hexport.backend import reference
-from hexport.backend.accuracy import worst_sqnr
-from hexport.backend.ir import Graph
-from hexport.backend.simulation import Simulator
+from hexport.backend.analysis.accuracy import worst_sqnr
+from hexport.backend.compile.simulation import Simulator
+from hexport.backend.ir import reference
+from hexport.backend.ir.graph import Graph
 from hexport.partitioner.grouping import Partition
 from hexport.partitioner.plan import Plan, RunPartition
 from hexport.quantizer import encoder

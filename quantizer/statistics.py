@@ -5,9 +5,9 @@ from collections import defaultdict
 import torch
 import torch.nn.functional as F
 
-from hexport.backend import reference
-from hexport.backend.ir import BOOL, FLOAT, Graph, Node, Tensor
-from hexport.backend.kinds import CHANNEL_AXES, CLAMPS, MOVES
+from hexport.backend.ir import reference
+from hexport.backend.ir.graph import BOOL, FLOAT, Graph, Node, Tensor
+from hexport.backend.ir.kinds import CHANNEL_AXES, CLAMPS, MOVES
 from hexport.quantizer.ranges import Range, SoftmaxRange
 
 _WIDEST_COVARIANCE = 8192

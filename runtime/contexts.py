@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hexport.backend import blob, files
-from hexport.backend.encoding import AnyEncoding, Encoding
 from hexport.backend.errors import InvalidInputError
-from hexport.backend.ir import Tensor
+from hexport.backend.formats import blob, files
+from hexport.backend.formats.specs import Options
+from hexport.backend.ir.encoding import AnyEncoding, Encoding
+from hexport.backend.ir.graph import Tensor
 from hexport.backend.qnn.context import describe_blob
 from hexport.backend.qnn.system import ContextInfo, GraphInfo
 from hexport.backend.socs import soc_by_id
-from hexport.backend.specs import Options
 from hexport.runtime import pte
 
 QNN = "QnnBackend"

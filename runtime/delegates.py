@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from hexport.backend.blob import Bytes
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.formats.blob import Bytes
+from hexport.backend.formats.specs import Options
 from hexport.backend.qnn.context import Context, open_blob
-from hexport.backend.specs import Options
 from hexport.runtime.contexts import QNN, arguments_of, tie
 from hexport.runtime.pte import Delegate, MethodSpec
 

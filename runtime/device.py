@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hexport.backend import blob, files
 from hexport.backend.errors import DeviceError, InvalidInputError
+from hexport.backend.formats import blob, files
 from hexport.backend.qnn.library import is_newer
 from hexport.backend.socs import Soc, find_soc
 from hexport.runtime import buckets, contexts, pte, runners, tensors

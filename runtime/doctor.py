@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from hexport.backend import files
 from hexport.backend.errors import DeviceError, HexportError, QnnError
-from hexport.backend.ir import Graph, Node, Tensor
+from hexport.backend.formats import files
+from hexport.backend.ir.graph import Graph, Node, Tensor
 from hexport.backend.qnn import compiler, library, worker
 from hexport.backend.socs import DEFAULT_SOC, Soc, find_soc
 from hexport.runtime import adb as bridge

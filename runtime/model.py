@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 import torch
 
-from hexport.backend import files
-from hexport.backend.blob import Bytes
-from hexport.backend.encoding import AnyEncoding
 from hexport.backend.errors import InvalidInputError, QnnError
+from hexport.backend.formats import files
+from hexport.backend.formats.blob import Bytes
+from hexport.backend.ir.encoding import AnyEncoding
 from hexport.runtime import buckets, contexts, pte, structure, tensors
 from hexport.runtime.delegates import Delegates
 from hexport.runtime.executor import Executor

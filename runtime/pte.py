@@ -6,9 +6,9 @@ import struct
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from hexport.backend.blob import Bytes
 from hexport.backend.errors import InvalidInputError
-from hexport.backend.flatbuffer import DAMAGE, Table
+from hexport.backend.formats.blob import Bytes
+from hexport.backend.formats.flatbuffer import DAMAGE, Table
 
 MAX_WORKING_BYTES = 16 * 2**30
 """The most memory that a method may ask for, for one tensor or for all."""

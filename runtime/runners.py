@@ -8,8 +8,8 @@ from pathlib import Path, PurePosixPath
 
 import torch
 
-from hexport.backend import blob
 from hexport.backend.errors import DeviceError
+from hexport.backend.formats import blob
 from hexport.runtime import contexts, pte
 from hexport.runtime.adb import quoted
 

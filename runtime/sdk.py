@@ -5,8 +5,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from hexport.backend import files
 from hexport.backend.errors import DeviceError
+from hexport.backend.formats import files
 
 _ANDROID = "aarch64-android"
 _BACKEND = "libqnn_executorch_backend.so"

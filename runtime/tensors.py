@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from hexport.backend.blob import Bytes
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.formats.blob import Bytes
 
 
 def as_tensor(value: Any) -> Any:

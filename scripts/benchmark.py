@@ -63,7 +63,7 @@ def quality(work: Any, data: bytes) -> dict[str, Any]:
     import torch.nn.functional as F
 
     import hexport
-    from hexport.backend.accuracy import sqnr
+    from hexport.backend.analysis.accuracy import sqnr
 
     with hexport.load(data) as model, torch.no_grad():
         expected = torch.cat([work.model(*batch) for batch in work.held_out])

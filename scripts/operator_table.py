@@ -8,9 +8,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
-from hexport.backend import SOCS, Role, ops
-from hexport.backend.compilation import has_fp16
-from hexport.backend.registry import LOWERINGS
+from hexport.backend import SOCS, Role
+from hexport.backend.compile.compilation import has_fp16
+from hexport.backend.frontend import ops
+from hexport.backend.frontend.registry import LOWERINGS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 _GENERATED = re.compile(r"(?<=<!-- generated -->\n).*?(?=<!-- end -->)", re.DOTALL)

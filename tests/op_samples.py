@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hexport.backend.registry import LOWERINGS, aten
+from hexport.backend.frontend.registry import LOWERINGS, aten
 
 _SAMPLES = {torch.float32: 40, torch.int64: 6, torch.bool: 3}
 

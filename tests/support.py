@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 import hexport
 from hexport.backend import compile_specs
-from hexport.backend.accuracy import sqnr
-from hexport.backend.emulation import run_finished
-from hexport.backend.specs import Options
+from hexport.backend.analysis.accuracy import sqnr
+from hexport.backend.compile.emulation import run_finished
+from hexport.backend.formats.specs import Options
 from hexport.job import Job, Request
 from hexport.partitioner import HtpPartitioner
 from hexport.runtime import pte

@@ -14,7 +14,7 @@ from torch import randn as r
 
 import hexport
 from hexport import datafiles
-from hexport.backend.registry import LOWERINGS
+from hexport.backend.frontend.registry import LOWERINGS
 from hexport.cli import main
 
 

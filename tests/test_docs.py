@@ -10,8 +10,8 @@ import pytest
 
 import hexport
 from hexport import cli
-from hexport.backend.registry import LOWERINGS
-from hexport.backend.specs import Options
+from hexport.backend.formats.specs import Options
+from hexport.backend.frontend.registry import LOWERINGS
 from hexport.job import Request
 from hexport.quantizer import SCHEMES
 

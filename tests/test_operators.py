@@ -6,8 +6,8 @@ from op_samples import samples_of
 from support import compiled_plan, run_plan
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from hexport.backend import ops  # noqa: F401
-from hexport.backend.registry import LOWERINGS, aten
+from hexport.backend.frontend import ops  # noqa: F401
+from hexport.backend.frontend.registry import LOWERINGS, aten
 
 # The quantize and dequantize nodes have no values of their own: see test_quantizer.py.
 TARGETS = [target for target in LOWERINGS if target.namespace in ("aten", "dim_order_ops")]

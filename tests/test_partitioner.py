@@ -16,8 +16,8 @@ from torch import nn
 
 import hexport
 from hexport.backend import BACKEND_ID, compile_specs
+from hexport.backend.frontend.registry import LOWERINGS, aten
 from hexport.backend.qnn import compiler, worker
-from hexport.backend.registry import LOWERINGS, aten
 from hexport.partitioner import HtpPartitioner
 from hexport.test_models import ZOO
 

@@ -24,7 +24,7 @@ from torchao.quantization.pt2e import move_exported_model_to_eval
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e, prepare_qat_pt2e
 
 import hexport
-from hexport.backend.accuracy import sqnr
+from hexport.backend.analysis.accuracy import sqnr
 from hexport.quantizer import HtpQuantizer
 
 SCHEMES = {

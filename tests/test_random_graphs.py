@@ -10,9 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_matches, check, compiled_plan, eager, run_plan
 
-from hexport.backend import reference
-from hexport.backend.builder import Builder
-from hexport.backend.ir import Graph, Tensor
+from hexport.backend.frontend.builder import Builder
+from hexport.backend.ir import reference
+from hexport.backend.ir.graph import Graph, Tensor
 
 
 def factors(r, count):

@@ -21,7 +21,7 @@ from torch import nn
 from torch import randn as r
 
 import hexport
-from hexport.backend import files
+from hexport.backend.formats import files
 
 X = (r(2, 8, generator=torch.Generator().manual_seed(1)),)
 

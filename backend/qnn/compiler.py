@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from hexport.backend.errors import QnnError
-from hexport.backend.ir import Graph, Node, Tensor
+from hexport.backend.ir.graph import Graph, Node, Tensor
 from hexport.backend.qnn.abi import Role, ffi
 from hexport.backend.qnn.library import configs, htp, libc
 from hexport.backend.qnn.marshal import Marshaller

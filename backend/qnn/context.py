@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from hexport.backend import blob
-from hexport.backend.encoding import Array
 from hexport.backend.errors import InvalidInputError, QnnError
+from hexport.backend.formats import blob
+from hexport.backend.ir.encoding import Array
 from hexport.backend.qnn import power, worker
 from hexport.backend.qnn.abi import Role, ffi
 from hexport.backend.qnn.library import htp, is_emulated, is_newer

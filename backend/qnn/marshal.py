@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from hexport.backend.encoding import AnyEncoding, Encoding
-from hexport.backend.ir import Node, Tensor
+from hexport.backend.ir.encoding import AnyEncoding, Encoding
+from hexport.backend.ir.graph import Node, Tensor
 from hexport.backend.qnn import abi
 from hexport.backend.qnn.abi import Quantization, Role, ffi
 

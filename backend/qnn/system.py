@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from hexport.backend.blob import Bytes
-from hexport.backend.encoding import Encoding
 from hexport.backend.errors import InvalidInputError, QnnError
-from hexport.backend.ir import Tensor
+from hexport.backend.formats.blob import Bytes
+from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir.graph import Tensor
 from hexport.backend.qnn import abi
 from hexport.backend.qnn.abi import ffi
 from hexport.backend.qnn.library import release, system, text

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from hexport.backend.errors import LoweringError as LoweringError
     from hexport.backend.errors import QnnError as QnnError
     from hexport.backend.errors import Unsupported as Unsupported
-    from hexport.backend.registry import lowers as lowers
+    from hexport.backend.frontend.registry import lowers as lowers
     from hexport.backend.socs import Soc as Soc
     from hexport.capture import ImageInput as ImageInput
     from hexport.debugging import Comparison as Comparison

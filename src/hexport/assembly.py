@@ -14,13 +14,14 @@ from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
 
-from hexport.backend import blob, precompiled
+from hexport.backend import precompiled
 from hexport.backend.delegate import debug_handles
 from hexport.backend.errors import LoweringError
-from hexport.backend.program import call, results_of
-from hexport.backend.reference import torch_dtype
-from hexport.backend.registry import aten
-from hexport.backend.state import SHARED_PREFIX, name_by_identity
+from hexport.backend.formats import blob
+from hexport.backend.frontend.program import call, results_of
+from hexport.backend.frontend.registry import aten
+from hexport.backend.frontend.state import SHARED_PREFIX, name_by_identity
+from hexport.backend.ir.reference import torch_dtype
 from hexport.partitioner.grouping import Partition
 from hexport.partitioner.htp import PrecompiledPartitioner
 from hexport.partitioner.plan import INDEX_CAST, ROW_WRITE, Plan

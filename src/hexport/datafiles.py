@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from hexport.backend import files
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.formats import files
 from hexport.runtime import tensors
 
 MAX_BYTES = 4 * 2**30

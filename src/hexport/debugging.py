@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from hexport.backend.accuracy import sqnr
-from hexport.backend.emulation import run_finished
+from hexport.backend.analysis.accuracy import sqnr
+from hexport.backend.compile.emulation import run_finished
 from hexport.backend.errors import InvalidInputError
-from hexport.backend.ir import HALF_MAX
-from hexport.backend.program import Program, innermost_module, module_of, source_of
-from hexport.backend.registry import aten, target_of
+from hexport.backend.formats.specs import Options
+from hexport.backend.frontend.program import Program, innermost_module, module_of, source_of
+from hexport.backend.frontend.registry import aten, target_of
+from hexport.backend.ir.graph import HALF_MAX
 from hexport.backend.socs import DEFAULT_SOC, Soc
-from hexport.backend.specs import Options
 from hexport.capture import Exportable, quiet
 from hexport.job import Job, Request
 from hexport.lowering import split_settings

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from hexport.backend import blob, files
-from hexport.backend.specs import Options
+from hexport.backend.formats import blob, files
+from hexport.backend.formats.specs import Options
 from hexport.runtime import contexts, pte
 
 

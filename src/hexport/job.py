@@ -10,13 +10,13 @@ from typing import Any, Literal
 import torch
 from torch.fx import Node
 
-from hexport.backend.decompose import normalized
 from hexport.backend.errors import AccuracyError, InvalidInputError
-from hexport.backend.program import Program
+from hexport.backend.formats.specs import Options
+from hexport.backend.frontend.decompose import normalized
+from hexport.backend.frontend.program import Program
+from hexport.backend.frontend.selection import Selector, require_matches
+from hexport.backend.frontend.state import write_rows_in_place
 from hexport.backend.qnn import worker
-from hexport.backend.selection import Selector, require_matches
-from hexport.backend.specs import Options
-from hexport.backend.state import write_rows_in_place
 from hexport.capture import Captured, Exportable, FromPixels, ImageInput, Inputs, capture
 from hexport.partitioner.plan import Plan, settle
 from hexport.quantizer import auto

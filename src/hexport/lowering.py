@@ -10,13 +10,13 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from hexport.assembly import assemble
-from hexport.backend import files
-from hexport.backend.encoding import AnyEncoding
-from hexport.backend.ends import as_stored
 from hexport.backend.errors import AccuracyError, InvalidInputError
+from hexport.backend.formats import files
+from hexport.backend.formats.specs import Options
+from hexport.backend.ir.encoding import AnyEncoding
+from hexport.backend.ir.ends import as_stored
 from hexport.backend.progress import stage
 from hexport.backend.socs import DEFAULT_SOC, Soc
-from hexport.backend.specs import Options
 from hexport.capture import Exportable, Inputs, quiet
 from hexport.job import Default, Job, Request
 from hexport.quantizer.recipe import Recipe

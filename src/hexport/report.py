@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from hexport.backend import compilation
-from hexport.backend.ir import HALF, Graph, Node
-from hexport.backend.kinds import CHANNEL_AXES
-from hexport.backend.program import innermost_module, source_of
+from hexport.backend.compile import compilation
+from hexport.backend.formats.specs import Options
+from hexport.backend.frontend.program import innermost_module, source_of
+from hexport.backend.ir.graph import HALF, Graph, Node
+from hexport.backend.ir.kinds import CHANNEL_AXES
 from hexport.backend.qnn.compiler import Estimate
 from hexport.backend.socs import Soc
-from hexport.backend.specs import Options
 from hexport.partitioner.plan import Fallback, Plan, is_delegate, operator_name
 
 if TYPE_CHECKING:

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from hexport.backend import blob, files, precompiled
+from hexport.backend import precompiled
 from hexport.backend.errors import InvalidInputError
-from hexport.backend.ir import Tensor
+from hexport.backend.formats import blob, files
+from hexport.backend.formats.specs import Options
+from hexport.backend.ir.graph import Tensor
+from hexport.backend.ir.reference import torch_dtype
 from hexport.backend.qnn.context import describe_blob
 from hexport.backend.qnn.system import ContextInfo
-from hexport.backend.reference import torch_dtype
 from hexport.backend.socs import soc_by_id
-from hexport.backend.specs import Options
 from hexport.runtime.contexts import arguments_of
 
 

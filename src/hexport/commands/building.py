@@ -11,8 +11,8 @@ from torch.export import ExportedProgram
 
 import hexport
 from hexport import datafiles, sources
-from hexport.backend import files
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.formats import files
 from hexport.backend.progress import stage
 from hexport.backend.socs import find_soc
 from hexport.capture import Inputs

@@ -11,9 +11,9 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from hexport import datafiles
-from hexport.backend import blob, files
-from hexport.backend.ends import as_real, as_stored
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.formats import blob, files
+from hexport.backend.ir.ends import as_real, as_stored
 from hexport.backend.progress import stage
 from hexport.backend.qnn.library import is_emulated
 from hexport.commands.outcome import Outcome

@@ -10,8 +10,8 @@ from argparse import Namespace
 from pathlib import Path
 from xml.etree import ElementTree
 
-from hexport.backend import files
 from hexport.backend.errors import HexportError, InvalidInputError
+from hexport.backend.formats import files
 from hexport.commands.outcome import Outcome
 from hexport.runtime import adb
 from hexport.runtime.sdk import Sdk

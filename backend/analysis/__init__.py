@@ -1,0 +1,1 @@
+"""What is known of each tensor's values, and what each node costs."""

@@ -1,0 +1,1 @@
+"""From the IR to a context binary: stored types, bisection and the audit."""

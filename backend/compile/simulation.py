@@ -1,0 +1,53 @@
+"""Runs a finished graph in PyTorch, rounded as HTP will round it."""
+
+from collections.abc import Sequence
+
+import torch
+
+from hexport.backend.ir import reference
+from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir.ends import as_real, as_stored
+from hexport.backend.ir.graph import FLOAT, HALF, HALF_MAX, Graph, Node, Tensor
+from hexport.backend.ir.kinds import MOVES
+
+
+def rounded(x: torch.Tensor, encoding: Encoding | None) -> torch.Tensor:
+    """To the encoding's steps, or to fp16."""
+    if encoding is None:
+        return x.clamp(-HALF_MAX, HALF_MAX).half().float()
+    low, high = (limit - encoding.zero_point for limit in encoding.limits)
+    return (x * (1 / encoding.scale)).round_().clamp_(low, high).mul_(encoding.scale)
+
+
+class Simulator:
+    def __init__(self, finished: Graph, original: Graph | None = None) -> None:
+        """It takes and gives real numbers, except where `original` has integers at its ends."""
+        ends = (*original.inputs, *original.outputs) if original else ()
+        integer_ends = {tensor.name for tensor in ends if tensor.dtype != FLOAT}
+        self._input_encodings, self._output_encodings = (
+            [tensor.encoding if tensor.name in integer_ends else None for tensor in side]
+            for side in (finished.inputs, finished.outputs)
+        )
+        self._graph = finished.copy()
+        self._stored: dict[Tensor, Encoding | None] = {}
+        for tensor in self._graph.tensors():
+            if not (tensor.encoding or (tensor.dtype == HALF and tensor.name not in integer_ends)):
+                continue
+            if tensor.data is None:
+                assert tensor.encoding is None or isinstance(tensor.encoding, Encoding)
+                self._stored[tensor] = tensor.encoding
+            elif tensor.encoding:
+                tensor.data = tensor.encoding.dequantize(tensor.data)
+            else:
+                tensor.data = reference.as_torch(tensor.data).float().numpy()
+            tensor.dtype, tensor.encoding = FLOAT, None
+
+    def _step(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        first, *others = reference.evaluate(node, inputs)
+        if node.output in self._stored and node.op not in MOVES:
+            first = rounded(first, self._stored[node.output])
+        return [first, *others]
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        reals = as_real(inputs, self._input_encodings)
+        return as_stored(reference.run(self._graph, reals, self._step), self._output_encodings)

@@ -1,0 +1,1 @@
+"""The delegate's header, the compile spec, and files."""

@@ -1,0 +1,1 @@
+"""From ATen to the IR: decompositions, `Builder`, `Value`, layouts and the lowerings."""

@@ -1,0 +1,206 @@
+"""Brings an ATen graph into the vocabulary of the lowerings, without tracing it all again."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.export import ExportedProgram, default_decompositions
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.node import map_arg
+
+from hexport.backend.frontend.ops.shape import cast, reshape
+from hexport.backend.frontend.program import Program, call, is_random, is_static, results_of
+from hexport.backend.frontend.registry import LOWERINGS, Role, aten, lowering_of, target_of
+from hexport.backend.frontend.selection import UNIT, unit_of
+
+_LARGE_TABLE = 1 << 20
+_DRAW_LIKE = {
+    aten.rand_like.default: aten.rand.default,
+    aten.randn_like.default: aten.randn.default,
+}
+"""ExecuTorch has kernels only for the second of each pair."""
+_CHECKS = (aten._assert_tensor_metadata.default, aten._assert_async.msg, aten._assert_async.default)
+_SCOPES = (
+    torch.ops.higher_order.wrap_with_set_grad_enabled,
+    torch.ops.higher_order.wrap_with_autocast,
+)
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    table = dict(default_decompositions().materialize())
+    # PyTorch's own table keeps these whole, and only its reference spells them out.
+    for op in (aten.gru.input, aten.lstm.input, aten.rnn_tanh.input, aten.rnn_relu.input):
+        table[op] = decomposition_table[op]
+    return table
+
+
+def is_irreducible(op: Any) -> bool:
+    """Whether ExecuTorch can neither keep the operator nor decompose it, as with erfc."""
+    is_copy = op.overloadpacket.__name__.endswith("_copy") or op.is_view
+    known = torch.Tag.core in op.tags or op in _decompositions() or op._can_decompose()
+    return op.namespace == "aten" and not known and not is_copy
+
+
+def _trace(node: Node) -> Graph | None:
+    """The node in smaller operators, or None if PyTorch cannot spell it out."""
+    sources, table = node.all_input_nodes, _decompositions()
+    if node.target not in table or not all(map(is_static, [node, *sources])) or is_random(node):
+        return None
+
+    def run(*tensors: torch.Tensor) -> Any:
+        value_of = dict(zip(sources, tensors, strict=True)).__getitem__
+        return table[node.target](*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
+
+    wanted = {op: rule for op, rule in table.items() if op not in LOWERINGS}
+    values = [source.meta["val"] for source in sources]
+    try:
+        # With oneDNN on, an LSTM becomes an operator of oneDNN's.
+        with (
+            torch.no_grad(),
+            torch.backends.mkldnn.flags(False, None, None, None),
+            results_of(node)[0].fake_mode,  # type: ignore[attr-defined]
+        ):
+            traced = make_fx(run, wanted)(*values)
+            if any(map(mutates, traced.graph.nodes)):
+                traced = make_fx(torch.func.functionalize(traced), wanted)(*values)
+    except Exception:  # Whatever stopped it, the node stays whole and goes to the CPU.
+        return None
+    steps = [step for step in traced.graph.nodes if step.op not in ("placeholder", "output")]
+    usable = all(s.op == "call_function" and s.target != node.target for s in steps)
+    return traced.graph if usable and not any(map(mutates, steps)) else None
+
+
+def inline(graph: Graph, wanted: Callable[[Node], bool]) -> bool:
+    """Replace each wanted node by its decomposition. Returns whether any had one."""
+    changed = False
+    for node in [node for node in graph.nodes if node.op == "call_function" and wanted(node)]:
+        if (traced := _trace(node)) is None:
+            continue
+        traced.eliminate_dead_code()
+        copies = dict(zip(traced.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
+        with graph.inserting_before(node):
+            result = graph.graph_copy(traced, copies)
+        for step, twin in copies.items():
+            if step.op != "placeholder":
+                twin.meta = node.meta | {"val": step.meta.get("val"), UNIT: unit_of(node)}
+        if isinstance(result, Node):
+            node.replace_all_uses_with(result)
+        else:
+            for item in list(node.users):
+                item.replace_all_uses_with(result[item.args[1]])  # type: ignore[index]
+                graph.erase_node(item)
+        graph.erase_node(node)
+        changed = True
+    return changed
+
+
+def mutates(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def _may_alias(node: Node) -> bool:
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return node.op != "output"
+    lowering = lowering_of(node)
+    declared = any(result.alias_info for result in node.target._schema.returns)
+    return declared or (lowering is not None and lowering.role == Role.MOVE)
+
+
+def _functional_twin(node: Node, position: dict[Node, int]) -> Any:
+    """The operator's out-of-place form, if nothing else could see the tensor that it changes."""
+    name, overload = node.target._schema.name.split("::")[1], node.target._overloadname  # type: ignore[union-attr]
+    twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
+    dtypes = {tensor.dtype for source in node.all_input_nodes for tensor in results_of(source)}
+    if twin not in LOWERINGS or len(dtypes - {torch.bool}) > 1:
+        return None
+    user, changed = node, node.args[0]
+    while isinstance(changed, Node) and changed.op == "call_function":
+        others = [other for other in changed.users if other is not user]
+        if any(position[other] > position[node] or _may_alias(other) for other in others):
+            return None
+        if not _may_alias(changed):
+            return twin
+        user, changed = changed, changed.args[0]
+    return None
+
+
+def remove_mutation(graph: Graph) -> bool:
+    """Rewrite in-place operators that change only temporaries. Returns whether none is left."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    for node in filter(mutates, graph.nodes):
+        node.target = _functional_twin(node, position) or node.target
+    return not any(mutates(node) or node.target in _SCOPES for node in graph.nodes)
+
+
+def _table_lookups(node: Node) -> list[Node]:
+    """The embeddings in large tables that take the node, or a reshape of it, as their indices."""
+    found = []
+    for user in node.users:
+        if target_of(user) == aten.embedding.default and user.args[1] is node:
+            found += [user] if results_of(user.args[0])[0].numel() >= _LARGE_TABLE else []  # type: ignore[arg-type]
+        elif (lowering := lowering_of(user)) and lowering.function is reshape:
+            found += _table_lookups(user)
+    return found
+
+
+def is_index_cast(node: Node) -> bool:
+    """HTP fetches single rows of a table only for indices that are int32 inputs of the delegate.
+
+    If it casts them itself, it streams the whole table on every run.
+    """
+    lowering, source = lowering_of(node), next(iter(node.all_input_nodes), None)
+    if not lowering or lowering.function is not cast or not source or source.op != "placeholder":
+        return False
+    types = [results_of(item)[0].dtype for item in (source, node)]
+    return types == [torch.int64, torch.int32] and bool(_table_lookups(node))
+
+
+def _cast_indices(graph: Graph) -> None:
+    for source in graph.find_nodes(op="placeholder"):
+        if not is_static(source) or results_of(source)[0].dtype != torch.int64:
+            continue
+        for lookup in _table_lookups(source):
+            with graph.inserting_before(lookup):
+                narrow = graph.call_function(
+                    aten._to_copy.default, (source,), {"dtype": torch.int32}
+                )
+                shaped = graph.call_function(
+                    aten.view.default, (narrow, list(results_of(lookup)[0].shape[:-1]))
+                )
+            for node in (narrow, shaped):
+                node.meta = lookup.meta | {"val": call(node, lambda operand: operand.meta["val"])}
+            lookup.update_arg(1, shaped)
+
+
+def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program:
+    """A copy of the program that changes nothing in place, in operators that have lowerings."""
+    graph = Graph()
+    graph.output(graph.graph_copy(exported.graph, {}))
+    for node in reversed(graph.nodes):
+        if node.target in _CHECKS:
+            graph.erase_node(node)
+        elif node.target in _DRAW_LIKE and is_static(node):
+            fake = node.meta["val"]
+            node.target, node.args, node.kwargs = (
+                _DRAW_LIKE[node.target],
+                (list(fake.shape),),
+                {"dtype": fake.dtype},
+            )
+    if not remove_mutation(graph):
+        functional = exported.run_decompositions({})
+        if not any(map(mutates, functional.graph.nodes)):
+            return normalized(functional, cast_indices)
+        return Program(functional)
+    if cast_indices:
+        _cast_indices(graph)
+    program = Program(exported, graph)
+    if inline(graph, lambda node: not lowering_of(node) and not program.is_constant(node)):
+        program = Program(exported, graph)
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and not node.is_impure():
+            graph.erase_node(node)
+    return program

@@ -1,0 +1,298 @@
+"""An exported program, with everything in it that is constant already worked out."""
+
+import copy
+import operator
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.export import ExportedProgram
+from torch.export.graph_signature import (
+    ExportGraphSignature,
+    InputKind,
+    InputSpec,
+    OutputKind,
+    OutputSpec,
+    TensorArgument,
+)
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from hexport.backend.errors import LoweringError
+from hexport.backend.frontend import ops  # noqa: F401 - ExecuTorch's own operators come with it
+from hexport.backend.frontend.ops.quantization import DEQUANTIZE, DEQUANTIZE_WEIGHTS
+from hexport.backend.frontend.registry import aten, target_of
+
+_UNDEFINED = {
+    aten.empty.memory_format,
+    aten.empty_like.default,
+    aten.empty_permuted.default,
+    aten.empty_strided.default,
+    aten.new_empty.default,
+    torch.ops.dim_order_ops._empty_dim_order.default,
+}
+"""Their memory might hold anything, NaN included, so zeros stand in."""
+_NEEDS_ONLY_SHAPES = {
+    aten.fill.Scalar,
+    aten.full_like.default,
+    aten.new_full.default,
+    aten.new_ones.default,
+    aten.new_zeros.default,
+    aten.ones_like.default,
+    aten.zero.default,
+    aten.zeros_like.default,
+}
+
+
+def results_of(node: Node) -> list[torch.Tensor]:
+    """The node's tensors as export traced them: shapes and types with no data."""
+    return [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+
+
+def is_static(node: Node) -> bool:
+    tensors = results_of(node)
+    return bool(tensors) and all(isinstance(size, int) for t in tensors for size in t.shape)
+
+
+def argument(node: Node, name: str) -> Any:
+    """The node's argument of that name in its operator's schema, or None."""
+    for index, parameter in enumerate(target_of(node)._schema.arguments):
+        if parameter.name == name:
+            given = node.args[index] if index < len(node.args) else node.kwargs.get(name)
+            return parameter.default_value if given is None else given
+    return None
+
+
+def is_random(node: Node) -> bool:
+    if torch.Tag.nondeterministic_seeded not in getattr(target_of(node), "tags", ()):
+        return False
+    switches = (argument(node, name) for name in ("train", "training", "dropout_p", "dropout"))
+    return all(switch is None or switch for switch in switches)
+
+
+def module_of(node: Node) -> tuple[str, ...]:
+    """The paths of the modules that the node is in, outermost first."""
+    return tuple(path for path, _ in node.meta.get("nn_module_stack", {}).values())
+
+
+def innermost_module(node: Node) -> str:
+    """The path of the module that the node is directly in; empty for the model itself."""
+    return (module_of(node) or ("",))[-1]
+
+
+def source_of(node: Node) -> str:
+    """`file.py:line` of the innermost frame outside PyTorch."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [frame for frame in frames if "/torch/" not in frame[0]] or frames
+    return f"{own[-1][0].rsplit('/', 1)[-1]}:{own[-1][1]}" if own else ""
+
+
+def call(node: Node, value_of: Any) -> Any:
+    """Run the node in PyTorch."""
+    return node.target(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))  # type: ignore[operator]
+
+
+def real_tensors(fakes: Mapping[Any, Any]) -> dict[Any, torch.Tensor]:
+    """The tensors that these fake ones were made from, where those still exist.
+
+    ExecuTorch hands a partitioner fake weights, but deciding what HTP can run takes their values.
+    """
+    originals = {}
+    for mode in {fake.fake_mode for fake in fakes.values() if isinstance(fake, FakeTensor)}:
+        converter = mode.fake_tensor_converter.meta_converter
+        for real, number in converter.describer.lookup_tensor.items():
+            if not isinstance(real, FakeTensor):
+                originals[id(converter.tensor_memo.get(number))] = real
+    found = {
+        key: originals.get(id(value)) if isinstance(value, FakeTensor) else value
+        for key, value in fakes.items()
+    }
+    return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
+
+
+class Program:
+    def __init__(
+        self,
+        exported: ExportedProgram,
+        graph: torch.fx.Graph | None = None,
+        changed_elsewhere: Sequence[torch.Tensor] = (),
+    ) -> None:
+        """`graph` is an edited copy of the program's own, with the same placeholders."""
+        self.exported = exported
+        self.graph = graph or exported.graph
+        self.constants: dict[Node, Any] = {}
+        self.encoded: set[Node] = set()
+        """Dequantized constants. They are lowered like operators, to keep their encodings."""
+        self._specs = self._input_specs(self.graph)
+        self._state = real_tensors({**exported.constants, **exported.state_dict})
+        signature = exported.graph_signature
+        mutated = {*signature.buffers_to_mutate.values(), *signature.parameters_to_mutate.values()}
+        addresses = {tensor.data_ptr() for tensor in changed_elsewhere}
+        mutated |= {
+            name for name, x in self._state.items() if addresses and x.data_ptr() in addresses
+        }
+        with torch.no_grad():
+            for node in self.graph.nodes:
+                if node.op == "call_function":
+                    self._fold(node)
+                elif node.op == "placeholder" and self._specs[node].target not in mutated:
+                    self._load(node)
+
+    def _input_specs(self, graph: torch.fx.Graph) -> dict[Node, InputSpec]:
+        specs = self.exported.graph_signature.input_specs
+        return dict(zip(graph.find_nodes(op="placeholder"), specs, strict=True))
+
+    def _load(self, node: Node) -> None:
+        spec = self._specs[node]
+        if spec.kind in (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR):
+            if spec.target not in self._state:
+                raise LoweringError(f"{spec.target} has no data. Load the model's weights first.")
+            self.constants[node] = self._state[spec.target].detach()
+
+    def _fold(self, node: Node) -> None:
+        target, inputs = target_of(node), node.all_input_nodes
+        is_operator = isinstance(target, torch._ops.OpOverload)
+        if not (is_operator or target is operator.getitem) or not is_static(node):
+            return
+        if is_operator and (target._schema.is_mutable or is_random(node)):
+            return
+        if target in _UNDEFINED or not any(tensor.numel() for tensor in results_of(node)):
+            self.constants[node] = _blank(node)
+        elif all(self.is_constant(source) or self._is_empty(source) for source in inputs):
+            if target in (*DEQUANTIZE, *DEQUANTIZE_WEIGHTS) or self.encoded.intersection(inputs):
+                self.encoded.add(node)
+            elif not is_operator or target.namespace in _PURE_NAMESPACES:
+                self.constants[node] = call(node, self.value)
+        elif target in _NEEDS_ONLY_SHAPES and all(map(is_static, inputs)):
+            self.constants[node] = call(node, _blank)
+
+    @staticmethod
+    def _is_empty(node: Node) -> bool:
+        return is_static(node) and not any(tensor.numel() for tensor in results_of(node))
+
+    def is_constant(self, node: Node) -> bool:
+        return node in self.constants or node in self.encoded
+
+    def value(self, node: Node) -> Any:
+        if node in self.encoded:
+            return call(node, self.value)
+        return self.constants[node] if node in self.constants else _blank(node)
+
+    @property
+    def operators(self) -> list[Node]:
+        """The nodes that have work to do at run time."""
+        nodes = self.graph.nodes
+        return [n for n in nodes if n.op == "call_function" and not self.is_constant(n)]
+
+    @property
+    def user_inputs(self) -> list[Node]:
+        placeholders = self.graph.find_nodes(op="placeholder")
+        return [node for node in placeholders if self._specs[node].kind == InputKind.USER_INPUT]
+
+    @property
+    def outputs(self) -> list[tuple[OutputSpec, Any]]:
+        """New values of buffers and inputs, then the user's outputs, as nodes or literals."""
+        results = tree_leaves(
+            self.graph.output_node().args[0], lambda item: not isinstance(item, tuple | list)
+        )
+        return list(zip(self.exported.graph_signature.output_specs, results, strict=True))
+
+    def initial_state(self) -> dict[Node, tuple[str, torch.Tensor]]:
+        """The buffers that the program changes, named and as they are before its first call."""
+        placeholders = self.graph.find_nodes(op="placeholder")
+        targets = {n: self._specs[n].target or "" for n in placeholders if n not in self.constants}
+        return {
+            node: (name, self._state[name]) for node, name in targets.items() if name in self._state
+        }
+
+    def random_outputs(self) -> set[int]:
+        """The positions of the outputs that no two runs agree on."""
+        random: set[Node] = set()
+        for node in self.graph.nodes:
+            if is_random(node) or not random.isdisjoint(node.all_input_nodes):
+                random.add(node)
+        given = [result for spec, result in self.outputs if spec.kind == OutputKind.USER_OUTPUT]
+        return {position for position, result in enumerate(given) if result in random}
+
+    def example_inputs(self) -> list[Any] | None:
+        if self.exported.example_inputs is not None:
+            return tree_leaves(self.exported.example_inputs)
+        found = real_tensors({node: node.meta.get("val") for node in self.user_inputs})
+        return list(found.values()) if len(found) == len(self.user_inputs) else None
+
+    def export(
+        self, source: torch.fx.Graph | None = None, folded: Mapping[Node, Any] | None = None
+    ) -> ExportedProgram:
+        """A program of the graph as it now stands, with each folded constant as an input.
+
+        `source` and `folded` give another graph, with the same placeholders and outputs.
+        """
+        source, folded = source or self.graph, self.constants if folded is None else folded
+        graph, old = torch.fx.Graph(), self.exported
+        given = self._input_specs(source)
+        optional = {
+            node for node, own in zip(given, self._specs, strict=True) if own in self.constants
+        }
+        kept = [node for node in source.nodes if node not in folded and node not in optional]
+        needed = {operand for node in kept for operand in node.all_input_nodes}.union(kept)
+        state, constants = dict[Any, Any](), dict[Any, Any]()
+        copies, specs = {}, {}
+        for node in filter(needed.__contains__, source.nodes):
+            if node.op == "placeholder":
+                specs[node] = spec = copy.deepcopy(given[node])
+                if spec.target in old.state_dict:
+                    state[spec.target] = old.state_dict[spec.target]
+                elif spec.target in old.constants:
+                    constants[spec.target] = old.constants[spec.target]
+            elif node in folded:
+                name = f"folded_{node.name}"
+                specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name)
+                constants[name] = folded[node].contiguous()
+        order = sorted(specs, key=lambda node: _INPUT_ORDER.index(specs[node].kind))
+        for node in order:
+            copies[node] = graph.placeholder(specs[node].arg.name)
+            copies[node].name = specs[node].arg.name  # FX would rename one called "input".
+            if node.op == "placeholder":
+                copies[node].meta = dict(node.meta)
+            else:
+                copies[node].meta["val"] = node.meta["val"].new_empty(node.meta["val"].shape)
+        for node in kept:
+            if node not in copies:
+                copies[node] = graph.node_copy(node, copies.__getitem__)
+        outputs = copy.deepcopy(old.graph_signature.output_specs)
+        for output, result in zip(outputs, tree_leaves(graph.output_node().args[0]), strict=True):
+            if isinstance(result, Node):
+                output.arg.name = result.name
+        return ExportedProgram(
+            root=torch.fx.GraphModule(old.graph_module, graph),
+            graph=graph,
+            graph_signature=ExportGraphSignature([specs[node] for node in order], outputs),
+            state_dict=state,
+            range_constraints=old.range_constraints,
+            module_call_graph=old.module_call_graph[:1],
+            example_inputs=old.example_inputs,
+            constants=constants,
+            verifiers=old.verifiers,
+        )
+
+
+# Other operators may print, count or draw numbers without saying so in their schema.
+_PURE_NAMESPACES = {"aten", "prims", "dim_order_ops", "quantized_decomposed", "torchao"}
+_INPUT_ORDER = (
+    InputKind.TOKEN,
+    InputKind.PARAMETER,
+    InputKind.BUFFER,
+    InputKind.CUSTOM_OBJ,
+    InputKind.CONSTANT_TENSOR,
+    InputKind.USER_INPUT,
+)
+
+
+def _blank(node: Node) -> Any:
+    def zeros(fake: torch.Tensor) -> torch.Tensor:
+        return torch.zeros(fake.shape, dtype=fake.dtype)
+
+    return tree_map_only(torch.Tensor, zeros, node.meta["val"])

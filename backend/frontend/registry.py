@@ -1,0 +1,64 @@
+"""Which function lowers which ATen operator. Support, quantization and the docs all read this."""
+
+import enum
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+aten = torch.ops.aten
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Role(enum.Enum):
+    """How an operator behaves in a quantized graph."""
+
+    COMPUTE = "integer"
+    """It runs on integer kernels, and its result has a range of its own."""
+    MOVE = "as its input"
+    """It only moves or picks elements of its first argument, whose range it shares."""
+    FLOAT = "fp16"
+    """It is a formula whose steps need floating point."""
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Callable[..., Any]
+    role: Role
+    keep_whole: bool
+
+
+LOWERINGS: dict[Any, Lowering] = {}
+
+
+def lowers(*targets: Any, role: Role = Role.COMPUTE, keep_whole: bool = False) -> Callable[[F], F]:
+    """Register `function(builder, *the operator's arguments)` for these operator overloads.
+
+    The function returns a `Value`, or a sequence of them, or raises `Unsupported(reason)`.
+    `keep_whole` asks ExecuTorch not to decompose the operator first.
+    """
+
+    # The built-in lowerings come first, so that a user's own replace them.
+    importlib.import_module("hexport.backend.frontend.ops")
+
+    def register(function: F) -> F:
+        for target in targets:
+            overload = getattr(target, "default", target)
+            if not isinstance(overload, torch._ops.OpOverload):
+                raise TypeError(f"{target} is not one overload. Name one, like aten.add.Tensor.")
+            LOWERINGS[overload] = Lowering(function, role, keep_whole)
+        return function
+
+    return register
+
+
+def target_of(node: torch.fx.Node) -> Any:
+    """The node's operator, with ExecuTorch's edge wrapper taken off."""
+    inner = getattr(node.target, "_op", None)
+    return inner if isinstance(inner, torch._ops.OpOverload) else node.target
+
+
+def lowering_of(node: torch.fx.Node) -> Lowering | None:
+    return LOWERINGS.get(target_of(node)) if node.op == "call_function" else None

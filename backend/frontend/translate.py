@@ -1,0 +1,208 @@
+"""Walks FX nodes once, calling each one's lowering, to build a graph in the IR."""
+
+import math
+import operator
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from hexport.backend.errors import RefusedError, Unsupported
+from hexport.backend.frontend import ops  # noqa: F401 - registers the lowerings
+from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend.layout import Layout, inverse
+from hexport.backend.frontend.ops.quantization import DEQUANTIZE, QUANTIZE, encoding_of
+from hexport.backend.frontend.program import Program, is_random, is_static, results_of
+from hexport.backend.frontend.registry import Role, lowering_of, target_of
+from hexport.backend.frontend.value import Value
+from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir.graph import BOOL, FLOAT, INT, Graph, Tensor
+from hexport.backend.ir.graph import Node as IrNode
+
+_COMPUTED = {torch.float32, torch.float16, torch.int32, torch.int64, torch.bool}
+_ONLY_CARRIED = {torch.uint8, torch.int8, torch.uint16, torch.int16}
+
+
+def objection(program: Program, node: Node, edge: bool = True) -> str | None:
+    """Why the node cannot be lowered, as far as is plain before trying."""
+    target, lowering = target_of(node), lowering_of(node)
+    if target is operator.getitem:
+        return None
+    if isinstance(target, torch._ops.HigherOrderOperator):
+        return "control flow runs on the CPU"
+    if is_random(node):
+        return "it is random, and HTP has no random numbers"
+    if not all(map(is_static, [node, *node.all_input_nodes])):
+        return "it depends on a size or a number that is only known at run time"
+    if lowering is None:
+        return "hexport has no lowering for this operator"
+    sources = [source for source in node.all_input_nodes if not program.is_constant(source)]
+    for tensor in (tensor for item in (node, *sources) for tensor in results_of(item)):
+        if (tensor.dtype if edge else crossing_type(tensor)) not in _COMPUTED | _ONLY_CARRIED:
+            return f"HTP has no {tensor.dtype}"
+    narrow = {tensor.dtype for tensor in results_of(node)} & _ONLY_CARRIED
+    read = {tensor.dtype for source in sources for tensor in results_of(source)}
+    if narrow and target not in QUANTIZE and (lowering.role != Role.MOVE or read != narrow):
+        return f"HTP would not wrap around as {narrow.pop()} does"
+    if target not in DEQUANTIZE and any(target_of(source) in QUANTIZE for source in sources):
+        return "it works on the integers inside a quantized tensor"
+    return None
+
+
+def crossing_type(tensor: torch.Tensor) -> torch.dtype:
+    """The type in which the tensor can enter or leave a delegate."""
+    return torch.float32 if tensor.dtype in (torch.float64, torch.bfloat16) else tensor.dtype
+
+
+def _kind(dtype: torch.dtype) -> np.dtype[Any]:
+    return FLOAT if dtype.is_floating_point else BOOL if dtype == torch.bool else INT
+
+
+def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return np.dtype(str(dtype).removeprefix("torch."))
+
+
+class _Translator:
+    def __init__(self, program: Program, edge: bool) -> None:
+        self.program, self.edge = program, edge
+        self.builder = Builder()
+        self.values: dict[Node, Any] = {}
+
+    def _edge_tensor(self, node: Node, name: str) -> tuple[Tensor, list[int]]:
+        """The node's tensor as the runtime holds it, and the order of its axes in memory."""
+        fake = node.meta["val"]
+        dtype = isinstance(fake, torch.Tensor) and (
+            fake.dtype if self.edge else crossing_type(fake)
+        )
+        if dtype not in _COMPUTED | _ONLY_CARRIED:
+            raise Unsupported(f"a delegate cannot take or give {node.name}, for its type")
+        if not fake.numel():
+            raise Unsupported(f"a delegate cannot take or give the shape {list(fake.shape)}")
+        order = list(range(fake.dim()))
+        if self.edge and not fake.is_contiguous():
+            order.sort(key=lambda axis: -fake.stride(axis))
+        # Many kernels stop at four axes. The stock runtime lets a tensor's rank differ.
+        shape = tuple(fake.shape) or (1,)
+        shape = (math.prod(shape[:-3]), *shape[-3:]) if len(shape) > 4 else shape
+        return Tensor(shape, numpy_dtype(dtype), name=name), order
+
+    def take(self, node: Node, position: int) -> Tensor:
+        tensor, order = self._edge_tensor(node, edge_name("input", position, node.name))
+        if not self.program.is_constant(node):
+            fake, g = node.meta["val"], self.builder
+            g.origin, g.delicate = "", False
+            encoding = encoding_of(node) if target_of(node) in DEQUANTIZE else None
+            inner = g.emit("Cast", [tensor], tensor.shape, _kind(fake.dtype), encoding)
+            stored = g.value(inner).reshape(*(fake.shape[axis] for axis in order))
+            self.values[node] = stored.permute(*inverse(order))
+        return tensor
+
+    def give(self, node: Node, position: int) -> Tensor:
+        tensor, order = self._edge_tensor(node, edge_name("output", position, node.name))
+        value, g = self.value(node), self.builder
+        g.origin, g.delicate = node.name, False
+        if target_of(node) in QUANTIZE:
+            stored = value.tensor.encoding
+            assert isinstance(stored, Encoding)
+            if tensor.dtype.itemsize * 8 != stored.bits:
+                raise Unsupported(f"HTP cannot give {stored.bits}-bit values as {tensor.dtype}")
+            shift = 2 ** (stored.bits - 1) if tensor.dtype.kind == "i" else 0
+            tensor.encoding = replace(
+                stored, zero_point=stored.zero_point - shift, signed=shift > 0
+            )
+        inner = value.permute(*order).reshape(*tensor.shape).stored()
+        g.add(IrNode("Cast", [inner], [tensor], origin=node.name))
+        return tensor
+
+    def value(self, node: Node) -> Any:
+        if node not in self.values:
+            if node in self.program.encoded and lowering_of(node):
+                self.lower(node)
+            else:
+                self.values[node] = self.builder.constant(self.program.value(node))
+        return self.values[node]
+
+    def lower(self, node: Node) -> None:
+        arguments: Any = map_arg(node.args, self.value)
+        options = map_arg(node.kwargs, self.value)
+        if node.target is operator.getitem:
+            self.values[node] = arguments[0][arguments[1]]
+            if self.values[node] is None:
+                raise Unsupported("HTP cannot give this result of the operator")
+            return
+        lowering, g = lowering_of(node), self.builder
+        assert lowering
+        g.origin, g.delicate, g.expected = node.name, lowering.role == Role.FLOAT, node.meta["val"]
+        g.used = {user.args[1] for user in node.users if user.target is operator.getitem}  # type: ignore[misc]
+        result = lowering.function(g, *arguments, **options)
+        if isinstance(result, Value):
+            quantized = target_of(node) in QUANTIZE
+            self.values[node] = result if quantized else _conformed(result, g.expected)
+        else:
+            pairs = zip(result, g.expected, strict=True)
+            self.values[node] = [value and _conformed(value, fake) for value, fake in pairs]
+
+    def stand_in(self, node: Node) -> None:
+        """Let the walk go on past a refused node, so that one walk finds every refusal."""
+        values = [
+            Value(self.builder, Tensor((t.numel(),), _kind(t.dtype)), Layout.dense(t.shape))
+            for t in results_of(node)
+        ]
+        self.values[node] = values[0] if isinstance(node.meta["val"], torch.Tensor) else values
+
+
+def edge_name(side: str, position: int, name: str) -> str:
+    """The stock runtime sorts inputs by this position, and gives "mutbuf_" a meaning of its own."""
+    return f"{side}_{position}_{name.replace('mutbuf_', 'mutbuf')}"
+
+
+def _conformed(value: Value, expected: torch.Tensor) -> Value:
+    if value.shape != tuple(expected.shape):
+        raise AssertionError(f"it gave the shape {value.shape}, not {tuple(expected.shape)}")
+    return value.to(_kind(expected.dtype))
+
+
+def translate(
+    program: Program,
+    nodes: Sequence[Node],
+    inputs: Sequence[Node],
+    outputs: Sequence[Node],
+    edge: bool = False,
+    finite: Collection[Node] = (),
+) -> Graph:
+    """With `edge`, inputs and outputs are exactly as ExecuTorch's edge program describes them.
+
+    Without, they are contiguous, and of their `crossing_type`.
+    """
+    translator, graph, reasons = _Translator(program, edge), Graph(), {}
+    members = set(nodes)
+
+    def attempt(step: Any, node: Node, blamed: Sequence[Node], *arguments: Any) -> Any:
+        try:
+            return step(node, *arguments)
+        except Unsupported as refusal:
+            reason = str(refusal)
+        except Exception as error:  # A fault in one lowering must not stop the whole model.
+            reason = f"its lowering failed ({type(error).__name__}: {error})"
+        reasons.update({culprit.name: reason for culprit in blamed if culprit.name not in reasons})
+        return translator.stand_in(node)
+
+    for position, node in enumerate(inputs):
+        users = [user for user in node.users if user in members]
+        graph.inputs.append(attempt(translator.take, node, users, position))
+        if node in finite and node in translator.values:
+            translator.builder.finite.add(translator.values[node].tensor)
+    for node in nodes:
+        if not program.is_constant(node):
+            attempt(translator.lower, node, [node])
+    for position, node in enumerate(outputs):
+        graph.outputs.append(attempt(translator.give, node, [node], position))
+    if reasons:
+        raise RefusedError(reasons)
+    graph.nodes = translator.builder.nodes
+    graph.prune()
+    return graph

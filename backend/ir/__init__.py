@@ -1,0 +1,1 @@
+"""Tensors, nodes and graphs, and what each operator computes."""

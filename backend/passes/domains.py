@@ -1,0 +1,63 @@
+"""Brings operands into the ranges where HTP's fp16 kernels are right.
+
+Outside them, exp(-300) is NaN, log(0) is -7.6, 20000 / 20000 is 0, sin(7) is off by 0.01, and tanh
+by several percent near zero.
+"""
+
+import math
+
+from hexport.backend.frontend.value import Value
+from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir.graph import FLOAT, HALF_MAX, HALF_TINY, Node
+from hexport.backend.ir.kinds import DIVIDE, PERIODIC
+from hexport.backend.passes.engine import Rewriter
+
+_BOUNDS = {
+    "ElementWiseExp": (-18.0, 11.08),
+    "ElementWiseLog": (HALF_TINY, HALF_MAX),
+    "ElementWiseAtan": (-4096.0, 4096.0),
+}
+_TURN = 6.28125  # 2 pi to eight bits, so that its multiples are exact.
+_TABULATED, _WIDEST_TABLE = {"Gelu", "Sigmoid", "Tanh"}, 256
+"""On 16-bit integers these interpolate in a table, which over a wide range misses their bend."""
+
+
+def _tanh(g: Rewriter, x: Value) -> Value:
+    near = x.apply("ReluMinMax", min_value=-1.0, max_value=1.0)
+    square = near * near
+    series = near + near * (square * (square * (square * -0.0261 + 0.1179) - 0.3304))
+    return g.where(square < 1.0, series, x.apply("Tanh"))
+
+
+def within_domain(g: Rewriter, node: Node) -> Value | None:
+    if node.op in _TABULATED and isinstance(given := node.inputs[0].encoding, Encoding):
+        node.delicate |= given.bits > 8 and given.scale * 2**given.bits > _WIDEST_TABLE
+    on_integers = node.output.encoding and not node.delicate
+    if node.output.dtype != FLOAT or on_integers:
+        return None
+    x = g.value(node.inputs[-1])
+    if node.op in _BOUNDS:
+        low, high = _BOUNDS[node.op]
+        result = x.apply("ReluMinMax", min_value=low, max_value=high).apply(node.op)
+    elif node.op == "Tanh":
+        result = _tanh(g, x)
+    elif node.op in PERIODIC:
+        turns = (x / math.tau).apply("ElementWiseRound")
+        result = (x - turns * _TURN - turns * (math.tau - _TURN)).apply(node.op)
+    elif node.op == DIVIDE and not x.is_constant:
+        size = x.apply("ElementWiseAbs")
+        scale = g.where(size > 4096, 1 / 16, g.where(size < 2.0**-12, 1024.0, 1.0))
+        result = g.value(node.inputs[0]) / (x * scale) * scale
+    else:
+        return None
+    result.tensor.encoding = node.output.encoding
+    return result
+
+
+def narrow_norms(g: Rewriter, node: Node) -> Value | None:
+    """RmsNorm is wrong on an image of few channels, and right on the same rows in a matrix."""
+    x, *others = node.inputs
+    if node.op != "RmsNorm" or len(x.shape) < 3 or x.shape[-1] >= 32 or len(others[0].shape) > 1:
+        return None
+    rows = g.value(x).reshape(-1, x.shape[-1])
+    return g.value(g.again(node, rows.stored(), *others, shape=rows.shape, axes=[1]))

@@ -1,0 +1,209 @@
+"""Lays a sequence of tokens out as an image.
+
+HTP works on blocks 8 rows high, so a tensor one row high wastes seven eighths of each. Operators
+that treat every token alike do not care where the tokens are.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+from hexport.backend.frontend.value import Value
+from hexport.backend.ir.encoding import ChannelEncoding
+from hexport.backend.ir.graph import Graph, Node, Shape, Tensor
+from hexport.backend.ir.kinds import ADD, ELEMENTWISE, MULTIPLY, SELECT
+from hexport.backend.passes.engine import Rewriter
+
+_BLOCK_HEIGHT, _BLOCK_WIDTH = 8, 4
+_SHORT_ROWS = 256
+_FEWEST_TOKENS = 16
+_LEADERS = {"FullyConnected", "MatMul", "LayerNorm", "RmsNorm", "Softmax"}
+
+
+class Grid(NamedTuple):
+    batch: int
+    tokens: int
+    height: int
+    width: int
+
+
+def _best_height(tokens: int) -> int:
+    """The image of the fewest blocks, and among those the one nearest 16 wide."""
+
+    def cost(height: int) -> tuple[int, int]:
+        width = -(-tokens // height)
+        return height * -(-width // _BLOCK_WIDTH), abs(width - 16)
+
+    return min(range(_BLOCK_HEIGHT, max(tokens // 8, _BLOCK_HEIGHT) + 1, _BLOCK_HEIGHT), key=cost)
+
+
+def _along_last_axis(node: Node) -> bool:
+    """Whether each token's result depends on that token alone."""
+    last = len(node.output.shape) - 1
+    if node.op in ("Softmax", "Concat"):
+        return bool(node.params["axis"] == last)
+    if node.op in ("StridedSlice", "Reshape"):
+        kept = slice(-1) if node.op == "StridedSlice" else slice(-1, None)
+        return node.inputs[0].shape[kept] == node.output.shape[kept]
+    if node.op == "MatMul":
+        a, b = node.inputs
+        same_rows = a.shape[:-1] == node.output.shape[:-1]
+        return same_rows and not node.params["transpose_in0"] and math.prod(b.shape[1:-2]) == 1
+    return node.op in ELEMENTWISE or node.op in _LEADERS
+
+
+def as_convolution(g: Rewriter, node: Node, image: Tensor) -> Tensor:
+    weight = g.value(node.inputs[1]).transpose().unsqueeze(0).unsqueeze(0).stored()
+    params: dict[str, Any] = {
+        "stride": [1, 1],
+        "pad_amount": [[0, 0], [0, 0]],
+        "dilation": [1, 1],
+        "group": 1,
+    }
+    shape = (*image.shape[:3], node.output.shape[-1])
+    return g.emit(
+        "Conv2d", [image, weight, node.inputs[2]], shape, encoding=node.output.encoding, **params
+    )
+
+
+def _is_short_8_bit(product: Node) -> bool:
+    """Between such products, the compiler picks a far faster softmax for an image 4 rows high."""
+    encoding = product.output.encoding
+    return (
+        bool(encoding and encoding.bits == 8) and max(product.inputs[1].shape[-2:]) <= _SHORT_ROWS
+    )
+
+
+class _Tiler:
+    def __init__(self, graph: Graph, height: int | None) -> None:
+        self.g, self.height = Rewriter(graph), height
+        self.consumers = graph.consumers()
+        self.tiled: dict[Tensor, tuple[Grid, Tensor]] = {}
+        """The results that were computed as images."""
+        self.leaders: set[Node] = set()
+        """The nodes that are worth starting an image for."""
+        read: set[Tensor] = set()
+        for node in reversed(graph.nodes):
+            feeds_leader = node.output in read and node.op in (ADD, MULTIPLY, SELECT, "Reshape")
+            if (node.op in _LEADERS or feeds_leader) and _along_last_axis(node):
+                self.leaders.add(node)
+                read.update(
+                    t
+                    for t in node.inputs[: 1 if node.op in _LEADERS else None]
+                    if t.size == node.output.size or node.op in _LEADERS
+                )
+
+    def grid_for(self, node: Node) -> Grid | None:
+        shape = node.output.shape
+        rows = math.prod(shape[:-1])
+        inherited = [
+            self.tiled[t][0]
+            for t in node.inputs[: 1 if node.op in _LEADERS else None]
+            if t in self.tiled
+        ]
+        matrices = math.prod(node.inputs[1].shape[:-2]) if node.op == "MatMul" else 1
+        fitting = (g for g in inherited if g.batch * g.tokens == rows and matrices in (1, g.batch))
+        if grid := next(fitting, None):
+            if node.op == "StridedSlice" and self._is_integer_multiplier(node.output):
+                return None  # Dropping the padding once, before the heads part, costs less.
+            if node.op not in ("FullyConnected", "MatMul"):
+                return grid
+            batch = grid.batch
+        elif node not in self.leaders or node.op == "Reshape" or (len(shape) == 4 and shape[1] > 1):
+            return None
+        else:
+            batch = shape[0] if matrices > 1 or (len(shape) > 2 and shape[-2] >= 64) else 1
+        if (tokens := rows // batch) < _FEWEST_TOKENS:
+            return None
+        height = min(self.height or _best_height(tokens), tokens)
+        width = -(-tokens // height)
+        if node.op == "MatMul" and _is_short_8_bit(node) and height % 4 == 0:
+            height, width = 4, width * height // 4
+        return Grid(batch, tokens, height, width)
+
+    def _is_integer_multiplier(self, tensor: Tensor) -> bool:
+        return bool(tensor.encoding) and all(
+            self._is_integer_multiplier(node.output)
+            if node.op == "Reshape"
+            else node.op == "MatMul" and node.inputs[0] is not tensor
+            for node in self.consumers[tensor]
+        )
+
+    def plain(self, tensor: Tensor) -> Tensor:
+        if tensor not in self.tiled:
+            return tensor
+        grid, image = self.tiled[tensor]
+        rows = self.g.value(image).reshape(grid.batch, 1, -1, image.shape[-1]).stored()
+        return self.g.value(rows).narrow(2, 0, grid.tokens).reshape(*tensor.shape).stored()
+
+    def image(self, tensor: Tensor, grid: Grid, shape: Shape) -> Tensor:
+        """The tensor on the grid. `shape` is that of the result, to which it broadcasts."""
+        g = self.g
+        if tensor in self.tiled:
+            old, image = self.tiled[tensor]
+            if old[:2] == grid[:2] and old.height * old.width == grid.height * grid.width:
+                return g.value(image).reshape(grid.batch, grid.height, grid.width, -1).stored()
+        rows = g.value(self.plain(tensor)).expand(*shape[:-1], tensor.shape[-1])
+        rows = rows.reshape(grid.batch, 1, grid.tokens, -1).compact()
+        if rows.shape[2] == 1:
+            return rows.stored()
+        if spare := grid.height * grid.width - grid.tokens:
+            # Copies of real tokens, since made-up ones might overflow.
+            stored = rows.stored()
+            rows = g.concat([g.value(stored), g.slice(stored, 2, 0, spare)], 2)
+            rows.tensor.encoding = stored.encoding
+        return rows.reshape(rows.shape[0], grid.height, grid.width, -1).stored()
+
+    def add(self, node: Node) -> None:
+        g = self.g
+        g.origin, g.delicate = node.origin, node.delicate
+        is_edge = bool(node.output.name or node.inputs[0].name)
+        grid = self.grid_for(node) if _along_last_axis(node) and not is_edge else None
+        if grid is None:
+            node.inputs = [self.plain(tensor) for tensor in node.inputs]
+            g.add(node)
+            return
+        if node.op == "Reshape":
+            self.tiled[node.output] = self.tiled[node.inputs[0]]
+            return
+        count = 1 if node.op in _LEADERS else len(node.inputs)
+        operands = [self.image(tensor, grid, node.output.shape) for tensor in node.inputs[:count]]
+        operands += [self.plain(tensor) for tensor in node.inputs[count:]]
+        shape = (grid.batch, grid.height, grid.width, node.output.shape[-1])
+        if node.op == "StridedSlice":
+            start, _, step = node.params["ranges"][-1].tolist()
+            result = g.slice(operands[0], 3, start, shape[-1], step).tensor
+            result.encoding = node.output.encoding
+        elif node.op == "FullyConnected":
+            result = as_convolution(g, node, operands[0])
+        else:
+            if node.op == "MatMul":
+                operands[1] = g.value(operands[1]).reshape(-1, 1, *operands[1].shape[-2:]).stored()
+            moved = {key: last for key, last in (("axis", 3), ("axes", [3])) if key in node.params}
+            result = g.again(node, *operands, shape=shape, **moved)
+        self.tiled[node.output] = grid, result
+
+
+def tile_tokens(graph: Graph, height: int | None = None) -> None:
+    tiler = _Tiler(graph, height)
+    for node in graph.nodes:
+        tiler.add(node)
+    graph.nodes = tiler.g.nodes
+    graph.prune()
+
+
+def linear_for_qnn(g: Rewriter, node: Node) -> Tensor | Value | None:
+    """HTP's FullyConnected takes only a matrix. On an image, it is a 1x1 convolution."""
+    x = node.inputs[0]
+    if node.op != "FullyConnected":
+        return None
+    weights = node.inputs[1].encoding
+    in_blocks = isinstance(weights, ChannelEncoding) and weights.multipliers is not None
+    if in_blocks or (len(x.shape) == 4 and x.shape[1] > 1):
+        image = g.value(x).reshape(*[1] * (4 - len(x.shape)), *x.shape).stored()
+        return g.value(as_convolution(g, node, image))
+    if len(x.shape) == 2:
+        return None
+    rows = g.value(x).reshape(-1, x.shape[-1]).stored()
+    return g.value(
+        g.again(node, rows, *node.inputs[1:], shape=(rows.shape[0], node.output.shape[-1]))
+    )

@@ -1,0 +1,89 @@
+"""Keeps strided convolutions and pools to the forms that HTP computes correctly.
+
+Random trials on the emulator (tests/test_shape_rules.py) found wrong values or crashes where
+windows leave the end of the input unread, where a stride skips over a window of one, where a
+padded kernel is as large as its input, and in a depthwise convolution of one channel.
+"""
+
+from dataclasses import replace
+
+from hexport.backend.frontend.value import Value, resized
+from hexport.backend.ir.graph import Node, Tensor
+from hexport.backend.passes.engine import Rewriter
+
+_SLIDING = {"Conv2d", "Conv3d", "DepthWiseConv2d", "PoolMax2d", "PoolAvg2d"}
+_FEW_CHANNELS = 8
+
+
+def _padded(g: Rewriter, x: Value, pads: list[list[int]], op: str) -> Value:
+    """By concatenation, since the compiler would fold a Pad back in."""
+    for axis, amounts in enumerate(pads, start=1):
+        ends = (x.narrow(axis, index, 1) for index in (0, x.shape[axis] - 1))
+        fillers = ends if op == "PoolMax2d" else [g.constant(0.0)] * 2
+        before, after = (
+            f.expand(*resized(x.shape, axis, n)) for f, n in zip(fillers, amounts, strict=True)
+        )
+        encoding, x = x.tensor.encoding, g.concat([before, x, after], axis)
+        x.tensor.encoding = encoding
+    return x
+
+
+def _taps(node: Node) -> list[int]:
+    """How far the window reaches along each axis."""
+    taps = node.params.get("filter_size") or node.inputs[1].shape[:-2]
+    gaps = node.params.get("dilation", [1] * len(taps))
+    return [(count - 1) * gap + 1 for count, gap in zip(taps, gaps, strict=True)]
+
+
+def _is_overpadded(node: Node) -> bool:
+    taps, pads = _taps(node), node.params["pad_amount"]
+    is_whole = tuple(taps) == node.inputs[0].shape[1:-1] and any(map(any, pads))
+    past_window = any(max(pad) >= count for pad, count in zip(pads, taps, strict=True))
+    return node.op != "PoolAvg2d" and (is_whole or past_window)
+
+
+def _is_plain(node: Node) -> bool:
+    taps, strides = _taps(node), node.params["stride"]
+    is_square = len(set(taps)) == len(set(strides)) == 1 and len(taps) == 2
+    is_usual = (
+        is_square and strides[0] <= max(taps[0], 2) and node.inputs[0].shape[-1] > _FEW_CHANNELS
+    )
+    return (max(strides) == 1 or is_usual) and not _is_overpadded(node)
+
+
+def is_unusual(node: Node) -> bool:
+    """Whether a node that has been through `plain_windows` may still be computed wrongly."""
+    if node.op not in _SLIDING:
+        return False
+    is_narrow = node.output.shape[-2] == 1 < _taps(node)[-1]
+    return not _is_plain(node) or is_narrow or node.inputs[0].shape[-1] == 1
+
+
+def plain_windows(g: Rewriter, node: Node) -> Tensor | None:
+    if node.op not in _SLIDING or _is_plain(node):
+        return None
+    x, taps = g.value(node.inputs[0]), _taps(node)
+    strides, pads = list(node.params["stride"]), [list(pair) for pair in node.params["pad_amount"]]
+    if _is_overpadded(node) or node.op not in ("Conv2d", "PoolAvg2d"):
+        x, pads = _padded(g, x, pads, node.op), [[0, 0] for _ in pads]
+    for index, steps in enumerate(node.output.shape[1:-1]):
+        axis, pad = index + 1, pads[index]
+        if taps[index] == 1:
+            x, strides[index] = x.narrow(axis, 0, steps, strides[index]), 1
+            continue
+        read = (steps - 1) * strides[index] + taps[index] - pad[0]
+        x, pad[1] = x.narrow(axis, 0, min(read, x.shape[axis])), max(read - x.shape[axis], 0)
+        strides[index] = strides[index] if steps > 1 else 1
+    if node.op == "DepthWiseConv2d" and x.shape[-1] == 1:
+        node = replace(node, op="Conv2d")
+    return g.again(node, x.stored(), *node.inputs[1:], stride=strides, pad_amount=pads)
+
+
+def pad_depth(g: Rewriter, node: Node) -> Value | None:
+    """The compiler merges a Pad of the last axis with its neighbours, and then gets it wrong."""
+    if node.op != "Pad" or not any(node.params["pad_amount"][-1]):
+        return None
+    x = g.value(node.inputs[0]).unsqueeze(0)
+    result = _padded(g, x, [list(pair) for pair in node.params["pad_amount"]], node.op)
+    result.tensor.encoding = node.output.encoding or result.tensor.encoding
+    return result
