@@ -12,4 +12,8 @@ folders = {"": "src"}
 if not Path("src/hexport/backend").is_dir():  # A checkout made without symbolic links.
     folders |= {f"hexport.{part}": part for part in PARTS}
 
-setup(packages=packages, package_dir=folders, package_data={"hexport": ["py.typed", "*.html"]})
+setup(
+    packages=packages,
+    package_dir=folders,
+    package_data={"hexport": ["py.typed", "*.html"], "hexport.backend.compile": ["*.txt"]},
+)

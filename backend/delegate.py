@@ -11,7 +11,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 
 from hexport.backend import precompiled
-from hexport.backend.compile import compilation
+from hexport.backend.compile import compilation, process
 from hexport.backend.errors import LoweringError, RefusedError
 from hexport.backend.formats import blob
 from hexport.backend.formats.specs import Options
@@ -53,7 +53,7 @@ class Draft:
     graph: Graph | None
     inputs: list[str]
     outputs: list[str]
-    cache: compilation.Cache | None
+    cache: process.Cache | None
 
     def __deepcopy__(self, memo: Any) -> "Draft":
         return self
@@ -77,7 +77,7 @@ class Draft:
         return graph
 
 
-def _graph_of(exported: ExportedProgram) -> tuple[Graph, compilation.Cache | None]:
+def _graph_of(exported: ExportedProgram) -> tuple[Graph, process.Cache | None]:
     signature, nodes = exported.graph_signature, exported.graph.nodes
     inputs = [n for n in nodes if n.op == "placeholder" and n.name in signature.user_inputs]
     outputs = list(exported.graph.output_node().args[0])
@@ -109,20 +109,18 @@ def _compile(programs: dict[str, ExportedProgram], options: Options) -> dict[str
     try:
         drafts = {method: _graph_of(program) for method, program in programs.items()}
         cache = next(iter(drafts.values()))[1]
-        finished, compiled = compilation.build(
-            {m: g for m, (g, _) in drafts.items()}, options, {}, cache
-        )
+        built = compilation.build({m: g for m, (g, _) in drafts.items()}, options, {}, cache)
     except RefusedError as error:
         raise LoweringError(
             f"HTP cannot run the whole program: {error}. "
             "Lower it with HtpPartitioner, which leaves such operators on the CPU."
         ) from None
-    data, results = blob.wrap(compiled.binary), {}
+    data, results = blob.wrap(built.compiled.binary), {}
     for method, program in programs.items():
         handles = {
             n.name: n.meta["debug_handle"] for n in program.graph.nodes if "debug_handle" in n.meta
         }
-        results[method] = PreprocessResult(data, debug_handles(finished[method], handles))
+        results[method] = PreprocessResult(data, debug_handles(built.finished[method], handles))
     return results
 
 

@@ -27,6 +27,7 @@ class Partition:
     """What it is given when the program runs on its example inputs."""
     finished: Graph = field(default_factory=Graph)
     compiled: Compiled | None = None
+    setbacks: tuple[str, ...] = ()
 
 
 def _rounds(program: Program, accepted: Collection[Node]) -> list[list[Node]]:

@@ -13,7 +13,7 @@ from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.export import ExportedProgram
 
 from hexport.backend import precompiled
-from hexport.backend.compile import audit, compilation
+from hexport.backend.compile import audit, process
 from hexport.backend.delegate import BACKEND_ID, DRAFT, PORT, Draft
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats.specs import KEY, Options
@@ -94,7 +94,7 @@ class HtpPartitioner(PrecompiledPartitioner):
             if whole:
                 plan = self._plan(Program(ep), edge=False)
                 plan.draft()
-                if all(audit.is_affordable(part.graph) for part in plan.partitions):
+                if all(audit.is_small(part.graph) for part in plan.partitions):
                     settle({"forward": plan})  # Quick enough to ask the compiler as well.
                 whole -= {target_of(node) for node in (*plan.reasons, *plan.program.encoded)}
             self._whole[ep] = list(whole)
@@ -104,7 +104,7 @@ class HtpPartitioner(PrecompiledPartitioner):
         return self._whole[ep], (lambda node: True) if needs_filter else None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        plan, cache = self._plan(Program(exported_program), edge=True), compilation.Cache()
+        plan, cache = self._plan(Program(exported_program), edge=True), process.Cache()
         try:
             require_matches(self.keep_on_cpu, exported_program.graph.nodes, "keep_on_cpu")
         except InvalidInputError as error:  # It may be meant for another of the file's methods.

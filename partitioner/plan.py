@@ -12,7 +12,7 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from hexport.backend import precompiled
-from hexport.backend.compile import compilation
+from hexport.backend.compile import compilation, process
 from hexport.backend.errors import LoweringError, RefusedError
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.decompose import is_index_cast
@@ -276,7 +276,7 @@ def operator_name(node: Node) -> str:
 def settle(
     plans: Mapping[str, Plan],
     quantize: Callable[[], None] = lambda: None,
-    cache: compilation.Cache | None = None,
+    cache: process.Cache | None = None,
 ) -> None:
     """Draft, quantize and compile the plans of a file's methods, until nothing is refused."""
     while True:
@@ -288,11 +288,12 @@ def settle(
                 parts = {method: part for method, part in zip(plans, row, strict=True) if part}
                 options = plans[next(iter(parts))].options
                 graphs = {method: part.graph for method, part in parts.items()}
-                finished, compiled = compilation.build(
+                built = compilation.build(
                     graphs, options, {m: part.examples for m, part in parts.items()}, cache
                 )
                 for method, part in parts.items():
-                    part.finished, part.compiled = finished[method], compiled
+                    part.finished, part.compiled = built.finished[method], built.compiled
+                    part.setbacks = built.setbacks
             return
         except RefusedError as error:
             plans[error.graph].refuse(error.reasons)

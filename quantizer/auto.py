@@ -11,11 +11,12 @@ from dataclasses import replace
 
 import networkx
 
+from hexport.backend.analysis.cost import multiplications
 from hexport.backend.compile import compilation
 from hexport.backend.errors import RefusedError
 from hexport.backend.frontend.selection import names_of, unit_of
 from hexport.backend.ir.graph import Node, Tensor
-from hexport.backend.ir.kinds import CHANNEL_AXES, MOVES, NORMS
+from hexport.backend.ir.kinds import MOVES, NORMS
 from hexport.backend.passes import Tuning
 from hexport.quantizer import sensitivity
 from hexport.quantizer.recipe import Recipe
@@ -31,10 +32,8 @@ _SAVED_PER_PRODUCT, _SAVED_PER_ELEMENT, _CONVERSION_PER_ELEMENT = 1 / 9000, 1 / 
 
 
 def _saving(node: Node) -> float:
-    if node.op in CHANNEL_AXES:
-        return node.output.size * node.inputs[1].size / node.output.shape[-1] * _SAVED_PER_PRODUCT
-    if node.op == "MatMul":
-        return 2 * node.output.size * node.inputs[0].shape[-1] * _SAVED_PER_PRODUCT
+    if count := multiplications(node):
+        return count * (2 if node.op == "MatMul" else 1) * _SAVED_PER_PRODUCT
     return 0 if node.op in NORMS else node.output.size * _SAVED_PER_ELEMENT
 
 
@@ -102,9 +101,7 @@ class _Search:
 
     def cycles(self, recipe: Recipe) -> float:
         tuning, graphs = Tuning() if self.options.rewrites else None, self.session.encoded(recipe)
-        finished = (compilation.finish(graph, self.options, tuning) for graph in graphs.values())
-        estimates = [compilation.estimate(graph, self.options) for graph in finished]
-        return sum(estimate.cycles if estimate else math.inf for estimate in estimates)
+        return sum(compilation.cost(graph, self.options, tuning)[1] for graph in graphs.values())
 
     def mixes(self, narrow: str, wide: str) -> Iterator[Recipe]:
         """Ever narrower mixes that pass."""

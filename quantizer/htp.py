@@ -252,6 +252,8 @@ class HtpQuantizer(Quantizer):
             model.graph,
             lambda node: _role(node) is None or _kind(node) == aten.scaled_dot_product_attention,
         )
+        for node in model.graph.find_nodes(op="call_function", target=aten.view.default):
+            node.target = aten.reshape.default  # What was spelled out may have other strides.
         model.recompile()
         return model
 

@@ -3,7 +3,7 @@
 import difflib
 from dataclasses import dataclass
 
-from hexport.backend.compile.compilation import has_fp16
+from hexport.backend.compile.process import has_fp16
 from hexport.backend.errors import InvalidInputError, LoweringError
 from hexport.backend.socs import Soc
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from hexport.backend import SOCS, Role
-from hexport.backend.compile.compilation import has_fp16
+from hexport.backend.compile.process import has_fp16
 from hexport.backend.frontend import ops
 from hexport.backend.frontend.registry import LOWERINGS
 

@@ -4,25 +4,18 @@ from collections.abc import Sequence
 
 import torch
 
-from hexport.backend.compile import compilation
+from hexport.backend.compile import compilation, process
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir.graph import Graph, Node, Tensor
-from hexport.backend.qnn import worker
-from hexport.backend.qnn.context import run_once
 from hexport.backend.socs import DEFAULT_SOC
-
-_PATIENCE_SECONDS = 3600  # The emulator takes a minute for ten billion multiplications.
 
 
 def run_finished(
     graph: Graph, options: Options, inputs: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
-    binary = compilation.compile_graphs({"forward": graph}, options).binary
+    compiled = process.compile_graphs({"forward": graph}, options)
     arrays = {tensor.name: x.numpy() for tensor, x in zip(graph.inputs, inputs, strict=True)}
-    return [
-        torch.from_numpy(result)
-        for result in worker.call(run_once, binary, "forward", arrays, timeout=_PATIENCE_SECONDS)
-    ]
+    return list(map(torch.from_numpy, process.run(compiled, "forward", arrays)))
 
 
 def emulate(node: Node, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:

@@ -213,6 +213,8 @@ class _Assigner:
         if len(read) < len(computed) or not (result or (read and node.output.dtype != FLOAT)):
             return
         bits = result.bits if result else max(encoding.bits for encoding in read.values())
+        if node.op == "Softmax" and result and result.range[1] < _LEAST_8_BIT_PEAK:
+            bits = 16
         result = _fixed_encoding(node.op, bits) or result
         same_width = {tensor: _widened(encoding, bits) for tensor, encoding in read.items()}
         if (
@@ -232,6 +234,8 @@ class _Assigner:
 
 
 _MOVE_BOOLS = {"Reshape", "Transpose", "Concat"}
+_LEAST_8_BIT_PEAK = 0.1
+"""HTP's 8-bit softmax is off by 0.002, however fine the steps of its result."""
 
 
 def _stored(tensor: Tensor, encoding: AnyEncoding | None) -> Tensor:
@@ -301,12 +305,12 @@ def _range_that_matters(
 
 
 def assign(graph: Graph, validate: Validator) -> Graph:
-    assigner, reasons = _Assigner(graph, validate), {}
+    assigner, reasons = _Assigner(graph, validate), dict[str, str]()
     for node in graph.nodes:
         try:
             assigner.add(node)
         except Unsupported as refusal:
-            reasons.update(dict.fromkeys(graph.origins(node), str(refusal)))
+            reasons |= graph.blame([node], str(refusal))
             assigner.made.update({t: _stored(t, t.encoding) for t in node.outputs})
     if reasons:
         raise RefusedError(reasons)

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 
+from hexport.backend.compile import process
 from hexport.backend.ir import reference
-from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir.encoding import Array, Encoding
 from hexport.backend.ir.ends import as_real, as_stored
 from hexport.backend.ir.graph import FLOAT, HALF, HALF_MAX, Graph, Node, Tensor
 from hexport.backend.ir.kinds import MOVES
+from hexport.backend.qnn.compiler import Compiled
 
 
 def rounded(x: torch.Tensor, encoding: Encoding | None) -> torch.Tensor:
@@ -28,9 +31,9 @@ class Simulator:
             [tensor.encoding if tensor.name in integer_ends else None for tensor in side]
             for side in (finished.inputs, finished.outputs)
         )
-        self._graph = finished.copy()
+        self.graph = finished.copy()
         self._stored: dict[Tensor, Encoding | None] = {}
-        for tensor in self._graph.tensors():
+        for tensor in self.graph.tensors():
             if not (tensor.encoding or (tensor.dtype == HALF and tensor.name not in integer_ends)):
                 continue
             if tensor.data is None:
@@ -42,7 +45,7 @@ class Simulator:
                 tensor.data = reference.as_torch(tensor.data).float().numpy()
             tensor.dtype, tensor.encoding = FLOAT, None
 
-    def _step(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def step(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         first, *others = reference.evaluate(node, inputs)
         if node.output in self._stored and node.op not in MOVES:
             first = rounded(first, self._stored[node.output])
@@ -50,4 +53,24 @@ class Simulator:
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         reals = as_real(inputs, self._input_encodings)
-        return as_stored(reference.run(self._graph, reals, self._step), self._output_encodings)
+        return as_stored(reference.run(self.graph, reals, self.step), self._output_encodings)
+
+
+def _real(stored: Array, tensor: Tensor) -> torch.Tensor:
+    real = tensor.encoding.dequantize(stored) if tensor.encoding else stored
+    return torch.from_numpy(np.array(real, FLOAT if real.dtype == HALF else None))
+
+
+def run_on_reals(
+    finished: Graph, compiled: Compiled, name: str, inputs: Sequence[torch.Tensor]
+) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+    """What `Simulator` does, on the emulator. Gives the inputs as they were stored, too."""
+    arrays = {}
+    for tensor, x in zip(finished.inputs, inputs, strict=True):
+        stored = (x.float() if x.is_floating_point() else x).numpy(force=True).reshape(tensor.shape)
+        if tensor.encoding and x.is_floating_point():
+            stored = tensor.encoding.quantize(stored)
+        arrays[tensor.name] = stored.astype(tensor.dtype)
+    results = process.run(compiled, name, arrays)
+    taken = list(map(_real, arrays.values(), finished.inputs))
+    return taken, list(map(_real, results, finished.outputs))

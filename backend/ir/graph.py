@@ -6,6 +6,7 @@ that they are to be stored in. `precision.assign` then gives every tensor its st
 
 import math
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -83,12 +84,13 @@ class Graph:
         used = (tensor for node in self.nodes for tensor in (*node.inputs, *node.outputs))
         return list(dict.fromkeys([*self.inputs, *used]))
 
-    def origins(self, node: Node) -> list[str]:
-        """The FX nodes that answer for a node. For an input's conversion, those that read it."""
-        if node.origin:
-            return [node.origin]
-        readers = (other for other in self.nodes if node.output in other.inputs)
-        return [origin for reader in readers for origin in self.origins(reader)]
+    def blame(self, nodes: Iterable[Node], reason: str) -> dict[str, str]:
+        """By the FX nodes that answer for these. For an input's conversion, those that read it."""
+        pending = list(nodes)
+        consumers = {} if all(node.origin for node in pending) else self.consumers()
+        for node in pending:
+            pending += [] if node.origin else consumers[node.output]
+        return {node.origin: reason for node in pending if node.origin}
 
     def prune(self) -> None:
         """Drop the nodes that no output depends on."""

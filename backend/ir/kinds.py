@@ -29,6 +29,14 @@ DISCONTINUOUS = STEPS | COMPARISONS | {"ElementWiseSign", "Argmax", "Argmin", "T
 """The least rounding in an input can change the result altogether."""
 NORMS = frozenset({"LayerNorm", "RmsNorm", "GroupNorm"})
 VIEWS = frozenset({"Reshape", "Transpose"})
+CONVERSIONS = frozenset({"Cast", "Convert", "Dequantize", "Quantize"})
+REARRANGEMENTS = VIEWS | {"Concat", "Pad", "SpaceToDepth", "StridedSlice", "Tile"}
+"""Where each element goes is known when lowering."""
+INDEXED = frozenset({"Gather", "GatherElements", "ScatterElements", "ScatterNd"})
+"""Their second input is indices."""
+SLIDING = frozenset({"Conv2d", "Conv3d", "DepthWiseConv2d", "PoolMax2d", "PoolAvg2d"})
+FEW_CHANNELS = 8
+"""HTP has other kernels for an image that is no deeper than this."""
 MOVES = VIEWS | {
     "DepthToSpace",
     "Gather",

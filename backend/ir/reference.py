@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 from hexport.backend.ir.encoding import Array
 from hexport.backend.ir.graph import FLOAT, Graph, Node, Tensor
+from hexport.backend.ir.kinds import CONVERSIONS
 
 Kernel = Callable[..., Any]
 Hook = Callable[[Node, list[torch.Tensor]], Sequence[torch.Tensor]]
@@ -133,7 +134,7 @@ _ELEMENTWISE: dict[str, Kernel] = {
 KERNELS: dict[str, Kernel] = {f"ElementWise{name}": f for name, f in _ELEMENTWISE.items()} | {
     "Argmax": lambda x, axis, keep_dims: x.argmax(axis),
     "Argmin": lambda x, axis, keep_dims: x.argmin(axis),
-    **dict.fromkeys(("Cast", "Convert", "Dequantize", "Quantize"), lambda x: x),
+    **dict.fromkeys(CONVERSIONS, lambda x: x),
     "Concat": lambda *parts, axis: torch.cat(parts, axis),
     "Conv2d": _convolve,
     "Conv3d": _convolve,
@@ -219,6 +220,7 @@ def run(graph: Graph, inputs: Sequence[torch.Tensor], step: Hook = evaluate) -> 
     """`step` computes each node, and may watch or disturb it."""
     values = {t: x.reshape(t.shape) for t, x in zip(graph.inputs, inputs, strict=True)}
     last_use = {tensor: node for node in graph.nodes for tensor in node.inputs}
+    kept = set(graph.outputs)
     for node in graph.nodes:
         arguments = [values[t] if t.data is None else as_torch(t.data) for t in node.inputs]
         if any(t.encoding and t.dtype != FLOAT for t in (node.inputs[0], node.output)):
@@ -226,6 +228,6 @@ def run(graph: Graph, inputs: Sequence[torch.Tensor], step: Hook = evaluate) -> 
         else:
             values.update(zip(node.outputs, step(node, arguments), strict=True))
         for tensor in node.inputs:
-            if last_use[tensor] is node and tensor not in graph.outputs:
+            if last_use[tensor] is node and tensor not in kept:
                 values.pop(tensor, None)
     return [values[tensor] for tensor in graph.outputs]

@@ -5,6 +5,7 @@ from hexport.backend.passes import (
     cleanup,
     domains,
     folding,
+    joins,
     masks,
     patterns,
     pixels,
@@ -43,6 +44,9 @@ def legalize(graph: Graph) -> None:
     """Spell as QNN needs it what the IR allows itself for the sake of other rewrites."""
     apply(graph, tiling.linear_for_qnn)
     apply(graph, windows.plain_windows)
+    apply(graph, joins.merge_pads)
     apply(graph, windows.pad_depth)
+    apply(graph, joins.fold_long_joins)
+    apply(graph, joins.gather_by_height)
     apply(graph, domains.within_domain)
-    apply(graph, domains.narrow_norms)
+    apply(graph, domains.norm_as_rows)

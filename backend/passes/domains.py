@@ -54,10 +54,13 @@ def within_domain(g: Rewriter, node: Node) -> Value | None:
     return result
 
 
-def narrow_norms(g: Rewriter, node: Node) -> Value | None:
-    """RmsNorm is wrong on an image of few channels, and right on the same rows in a matrix."""
+def norm_as_rows(g: Rewriter, node: Node) -> Value | None:
+    """RmsNorm is wrong on an image that is shallow or ends in part of a block, and right on rows."""
     x, *others = node.inputs
-    if node.op != "RmsNorm" or len(x.shape) < 3 or x.shape[-1] >= 32 or len(others[0].shape) > 1:
+    if node.op != "RmsNorm" or len(x.shape) < 3 or len(others[0].shape) > 1:
+        return None
+    height = x.shape[-3]
+    if x.shape[-1] > 32 and (height == 1 or height % 8 == 0):
         return None
     rows = g.value(x).reshape(-1, x.shape[-1])
     return g.value(g.again(node, rows.stored(), *others, shape=rows.shape, axes=[1]))

@@ -51,7 +51,7 @@ def _constant_peak(tensor: Tensor) -> float:
 
 
 def _blame(graph: Graph, nodes: Iterable[Node], reason: str) -> dict[str, str]:
-    return {origin: reason for node in nodes for origin in graph.origins(node)}
+    return graph.blame(nodes, reason)
 
 
 def _chain(graph: Graph, last: Node) -> tuple[list[Node], bool]:

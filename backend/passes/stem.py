@@ -7,10 +7,8 @@ import numpy as np
 
 from hexport.backend.ir.encoding import ChannelEncoding
 from hexport.backend.ir.graph import FLOAT, Node, Tensor
-from hexport.backend.ir.kinds import ADD
+from hexport.backend.ir.kinds import ADD, FEW_CHANNELS
 from hexport.backend.passes.engine import Rewriter
-
-_FEW_CHANNELS = 8
 
 
 def _in_blocks(g: Rewriter, x: Tensor, shape: tuple[int, ...], stride: list[int]) -> Tensor:
@@ -30,7 +28,7 @@ def fold_stride_into_depth(g: Rewriter, node: Node) -> Tensor | None:
         return None
     x, weight, bias = node.inputs
     stride, (batch, *size, channels) = node.params["stride"], x.shape
-    if channels > _FEW_CHANNELS or weight.data is None or min(stride) == 1:
+    if channels > FEW_CHANNELS or weight.data is None or min(stride) == 1:
         return None
     if any(length % step for length, step in zip(size, stride, strict=True)):
         return None

@@ -1,6 +1,6 @@
 """Keeps strided convolutions and pools to the forms that HTP computes correctly.
 
-Random trials on the emulator (tests/test_shape_rules.py) found wrong values or crashes where
+Random trials on the emulator found wrong values or crashes where
 windows leave the end of the input unread, where a stride skips over a window of one, where a
 padded kernel is as large as its input, and in a depthwise convolution of one channel.
 """
@@ -9,10 +9,8 @@ from dataclasses import replace
 
 from hexport.backend.frontend.value import Value, resized
 from hexport.backend.ir.graph import Node, Tensor
+from hexport.backend.ir.kinds import FEW_CHANNELS, SLIDING
 from hexport.backend.passes.engine import Rewriter
-
-_SLIDING = {"Conv2d", "Conv3d", "DepthWiseConv2d", "PoolMax2d", "PoolAvg2d"}
-_FEW_CHANNELS = 8
 
 
 def _padded(g: Rewriter, x: Value, pads: list[list[int]], op: str) -> Value:
@@ -46,21 +44,18 @@ def _is_plain(node: Node) -> bool:
     taps, strides = _taps(node), node.params["stride"]
     is_square = len(set(taps)) == len(set(strides)) == 1 and len(taps) == 2
     is_usual = (
-        is_square and strides[0] <= max(taps[0], 2) and node.inputs[0].shape[-1] > _FEW_CHANNELS
+        is_square and strides[0] <= max(taps[0], 2) and node.inputs[0].shape[-1] > FEW_CHANNELS
     )
+    # A pool's own padding is right only around an odd window, and there not at every stride.
+    before = [pad[0] for pad in node.params["pad_amount"]]
+    is_centred = [2 * amount + 1 for amount in before] == taps and max(strides) <= 2
+    if node.op == "PoolMax2d" and any(map(any, node.params["pad_amount"])) and not is_centred:
+        return False
     return (max(strides) == 1 or is_usual) and not _is_overpadded(node)
 
 
-def is_unusual(node: Node) -> bool:
-    """Whether a node that has been through `plain_windows` may still be computed wrongly."""
-    if node.op not in _SLIDING:
-        return False
-    is_narrow = node.output.shape[-2] == 1 < _taps(node)[-1]
-    return not _is_plain(node) or is_narrow or node.inputs[0].shape[-1] == 1
-
-
 def plain_windows(g: Rewriter, node: Node) -> Tensor | None:
-    if node.op not in _SLIDING or _is_plain(node):
+    if node.op not in SLIDING or _is_plain(node):
         return None
     x, taps = g.value(node.inputs[0]), _taps(node)
     strides, pads = list(node.params["stride"]), [list(pair) for pair in node.params["pad_amount"]]

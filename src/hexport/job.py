@@ -241,7 +241,7 @@ class Job:
                 self.plans, batches, self.recipe.per_channel, self.request.thorough
             )
 
-    def _quantize(self) -> None:
+    def quantize(self) -> None:
         if not self.session:
             return
         # With 16-bit activations and 8-bit weights, equalization was measured to gain nothing.
@@ -258,7 +258,7 @@ class Job:
     def compile(self, options: Options) -> None:
         for plan in self.plans.values():
             plan.retarget(options)
-        settle(self.plans, self._quantize)
+        settle(self.plans, self.quantize)
         if not self.session or not self.session.partitions:
             return
         self.predicted_sqnr = self.session.predict(

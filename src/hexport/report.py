@@ -3,16 +3,18 @@
 import functools
 import importlib
 import operator
+import warnings
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from hexport.backend.compile import compilation
+from hexport.backend.compile import process
+from hexport.backend.errors import QnnError
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.program import innermost_module, source_of
 from hexport.backend.ir.graph import HALF, Graph, Node
-from hexport.backend.ir.kinds import CHANNEL_AXES
+from hexport.backend.ir.kinds import CHANNEL_AXES, CONVERSIONS
 from hexport.backend.qnn.compiler import Estimate
 from hexport.backend.socs import Soc
 from hexport.partitioner.plan import Fallback, Plan, is_delegate, operator_name
@@ -20,8 +22,6 @@ from hexport.partitioner.plan import Fallback, Plan, is_delegate, operator_name
 if TYPE_CHECKING:
     from hexport.debugging import Comparison
     from hexport.job import Job
-
-_CONVERSIONS = {"Cast", "Convert", "Quantize", "Dequantize"}
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,11 @@ class PartitionReport:
     @functools.cached_property
     def estimate(self) -> Estimate | None:
         """For a chip that the compiler has no model of, this compiles again for the nearest."""
-        return self._known or compilation.estimate(self._graph, self._options)
+        try:
+            return self._known or process.estimate(self._graph, self._options)
+        except QnnError as error:
+            warnings.warn(f"There is no estimate of cycles. {error}", stacklevel=2)
+            return None
 
 
 def _precision(node: Node) -> str:
@@ -75,7 +79,7 @@ def _precision(node: Node) -> str:
 def _precisions(graph: Graph) -> dict[str, str]:
     """By FX node: that of its layer if it has one, or else of its last step."""
     steps = sorted(
-        graph.nodes, key=lambda node: (node.op in CHANNEL_AXES, node.op not in _CONVERSIONS)
+        graph.nodes, key=lambda node: (node.op in CHANNEL_AXES, node.op not in CONVERSIONS)
     )
     return {node.origin: _precision(node) for node in steps}
 
@@ -96,7 +100,7 @@ class Report:
 
     @property
     def estimated_on(self) -> str:
-        return compilation.estimating_soc(self.soc).name
+        return process.estimating_soc(self.soc).name
 
     def _total(self, name: str, method: str | None = None) -> int | None:
         estimates = [part.estimate for part in self.partitions if method in (None, part.method)]

@@ -13,6 +13,7 @@ from unittest import mock
 import torch
 
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.progress import on_terminal
 from hexport.capture import Exportable
 
 _TOKENS = 128
@@ -78,7 +79,7 @@ def _from_hub(name: str, has_inputs: bool) -> Source:
     except ImportError:
         raise InvalidInputError("hf: models need `pip install transformers`.") from None
     transformers.logging.set_verbosity_error()
-    if not sys.stderr.isatty():
+    if not on_terminal():
         transformers.logging.disable_progress_bar()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,13 @@ class _Window:
     dilation: int
     size: int
     steps: int
+
+    def clipped(self) -> "_Window":
+        """A lone window reads no more than there is, however far past the input it reaches."""
+        if self.steps > 1 or self.dilation > 1:
+            return self
+        taps = min(self.taps - self.padding, self.size)
+        return replace(self, taps=taps, stride=1 if taps == self.size else taps, padding=0)
 
     @property
     def pads(self) -> list[int]:
@@ -76,7 +83,7 @@ def _slide(g: Builder, op: str, x: Value, windows: Sequence[_Window], **params: 
         still = _Window(1, 1, 0, 1, columns.shape[-1], columns.shape[-1])
         pooled = _slide(g, op, columns, [windows[0], still], **params)
         return pooled.reshape(*pooled.shape[:-1], *planes.shape[-2:])
-    if all(window.taps == window.stride == 1 for window in windows):
+    if all(window.taps == 1 and window.steps == window.size for window in windows):
         return x
     steps = [window.steps for window in windows]
     images = x.reshape(-1, *x.shape[-3:]).movedim(1, -1)
@@ -105,15 +112,14 @@ def _average_pool(
     if x.dtype != FLOAT:
         raise Unsupported("HTP has no exact integer pooling")
     windows = _windows(g, x, count, kernel, stride, padding)
-    # HTP's pool is right without padding, or with the same all round. Else a convolution sums.
-    pads = {amount for window in windows for amount in window.pads}
-    is_square = count == 2 and len({(w.taps, w.stride) for w in windows}) == 1
-    if divisor is None and (pads == {0} or (is_square and pads == {windows[0].padding})):
-        return _slide(g, "PoolAvg2d", x, windows, count_pad_for_edges=count_include_pad)
     counted = [window.counts(count_include_pad) for window in windows]
     divisors = divisor or functools.reduce(np.multiply.outer, map(np.array, counted))
+    windows = [window.clipped() for window in windows]
     correction = g.constant(math.prod(window.taps for window in windows) / divisors)
-    return _slide(g, "DepthWiseConv2d", x, windows) * correction
+    # With padding, HTP's pool gives wrong values or crashes at some sizes. A convolution does not.
+    if any(any(window.pads) for window in windows):
+        return _slide(g, "DepthWiseConv2d", x, windows) * correction
+    return _slide(g, "PoolAvg2d", x, windows, count_pad_for_edges=True) * correction
 
 
 def _largest(g: Builder, x: Value, spans: Sequence[Sequence[Sequence[int]]]) -> list[Value]:
@@ -148,7 +154,7 @@ def _max_pool(
     if 1 in g.used or x.dtype != FLOAT or any(window.dilation > 1 for window in windows):
         results = _largest(g, x, [window.positions() for window in windows])
     else:
-        results = [_slide(g, "PoolMax2d", x, windows), None]
+        results = [_slide(g, "PoolMax2d", x, [window.clipped() for window in windows]), None]
     return results[0] if isinstance(g.expected, torch.Tensor) else [*results]
 
 

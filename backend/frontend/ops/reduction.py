@@ -18,6 +18,9 @@ from hexport.backend.ir.graph import BOOL, FLOAT, INT, Tensor
 
 Dims = int | Sequence[int] | None
 
+_LONGEST_RANKED = 2**15
+"""Along a longer axis, HTP does not give the first of equal values."""
+
 
 def axes_of(x: Value, dims: Dims) -> list[int]:
     """PyTorch reduces every axis when given none."""
@@ -117,11 +120,21 @@ def _position(g: Builder, largest: bool, x: Value, dim: int | None, keepdim: boo
         return flat.reshape(*[1] * (x.rank if keepdim else 0))
     if x.dtype != FLOAT:  # Integers past 2048 would tie in fp16; a match with the extreme cannot.
         x, largest = x.eq((amax if largest else amin)(g, x, dim, True)).to(FLOAT), True
+    if x.shape[dim] > _LONGEST_RANKED:
+        return _kept(_position_by_halves(g, largest, x, dim), [dim], keepdim)
     frame = Frame(x, [dim], last=True)
     rows, axis = frame.enter(x), frame.axis(dim)
     op, shape = "Argmax" if largest else "Argmin", resized(rows.shape, axis, 1)
     found = g.op(op, rows, shape=shape, dtype=INT, axis=axis, keep_dims=True)
     return _kept(frame.leave(found), [dim], keepdim)
+
+
+def _position_by_halves(g: Builder, largest: bool, x: Value, dim: int) -> Value:
+    half = x.shape[dim] // 2
+    parts = x.narrow(dim, 0, half), x.narrow(dim, half, x.shape[dim] - half)
+    first, second = (_position(g, largest, part, dim, True) for part in parts)
+    a, b = ((amax if largest else amin)(g, part, dim, True) for part in parts)
+    return g.where(b > a if largest else b < a, second + half, first)
 
 
 @lowers(aten.argmax)

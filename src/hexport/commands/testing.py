@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 from hexport.backend.errors import HexportError, InvalidInputError
 from hexport.backend.formats import files
+from hexport.backend.progress import on_terminal
 from hexport.commands.outcome import Outcome
 from hexport.runtime import adb
 from hexport.runtime.sdk import Sdk
@@ -75,7 +76,7 @@ def test(arguments: Namespace) -> Outcome:
             str(report),
         ]
         command += ["--noconftest", "-n", str(len(devices) if len(devices) > 1 else 0)]
-        shown = sys.stderr if sys.stderr.isatty() else subprocess.PIPE
+        shown = sys.stderr if on_terminal() else subprocess.PIPE
         environment = os.environ | {"HEXPORT_TEST_SETTINGS": str(asked)}
         done = subprocess.run(
             command, env=environment, stdout=shown, stderr=subprocess.STDOUT, text=True, check=False

@@ -1,0 +1,185 @@
+"""Tries one node of a finished graph on the emulator, behind the nodes that feed it."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import replace
+from graphlib import TopologicalSorter
+
+import numpy as np
+import torch
+
+from hexport.backend.analysis.cost import multiplications
+from hexport.backend.compile import process, weights
+from hexport.backend.compile.simulation import Simulator, run_on_reals
+from hexport.backend.errors import QnnError
+from hexport.backend.formats.specs import Options
+from hexport.backend.ir import reference
+from hexport.backend.ir.encoding import ChannelEncoding, Encoding
+from hexport.backend.ir.graph import BOOL, FLOAT, HALF, Graph, Node, Tensor
+from hexport.backend.ir.kinds import (
+    CHANNEL_AXES,
+    DISCONTINUOUS,
+    DIVIDE,
+    INDEXED,
+    PICKS,
+    REARRANGEMENTS,
+)
+
+_MOST_MOVES = 4
+_STAND_IN_CHANNELS = 32
+_POINTWISE = {2: "FullyConnected", 4: "Conv2d", 5: "Conv3d"}
+_POSITIVE_ONLY = {f"ElementWise{name}" for name in "Divide Log Power Rsqrt SquareRoot".split()}
+_SHARE_OF_PEAK, _STEPS, _LEAST_HALF_ERROR = 0.03, 3, 2e-3
+"""An element that is further off than these is wrong."""
+
+
+def _stand_in(layer: Node) -> Node:
+    """A cheap layer that leaves its result as the real one does, and copies values exactly."""
+    result, rank = layer.output, len(layer.output.shape)
+    channels, op = result.shape[-1], _POINTWISE[rank]
+    picks = np.random.default_rng(0).integers(_STAND_IN_CHANNELS, size=channels)
+    matrix = np.eye(_STAND_IN_CHANNELS, dtype=FLOAT)[picks]
+    real = matrix if rank == 2 else matrix.T.reshape(*[1] * (rank - 2), -1, channels)
+    weight, bias = Tensor.of(real.astype(HALF)), Tensor.of(np.zeros(channels, HALF))
+    if isinstance(result.encoding, Encoding):
+        unit = ChannelEncoding(8, np.full(channels, 1 / 64, FLOAT), CHANNEL_AXES[op][1])
+        weight = Tensor.of(unit.quantize(real), unit)
+        bias = Tensor.of(
+            np.zeros(channels, np.int32), weights.bias_encoding(unit, result.encoding.scale)
+        )
+    params = {"stride": [1] * (rank - 2), "pad_amount": [[0, 0]] * (rank - 2)} if rank > 2 else {}
+    source = replace(result, shape=(*result.shape[:-1], _STAND_IN_CHANNELS))
+    return Node(op, [source, weight, bias], [result], params, layer.origin)
+
+
+def _feeders(node: Node, producers: Mapping[Tensor, Node], moves: int) -> list[Node]:
+    """What computes the node's inputs, and what only moves them from there to here."""
+    found = []
+    for position, tensor in enumerate(node.inputs):
+        feeder, is_index = producers.get(tensor), node.op in INDEXED and position == 1
+        # A rounding before a discontinuous feeder would pass for a fault after it.
+        if not feeder or is_index or feeder.op not in reference.KERNELS.keys() - DISCONTINUOUS:
+            continue
+        if feeder.op in REARRANGEMENTS and moves:
+            found += _feeders(feeder, producers, moves - 1)
+        is_costly = multiplications(feeder) > _STAND_IN_CHANNELS * tensor.size
+        found.append(_stand_in(feeder) if is_costly and len(tensor.shape) in _POINTWISE else feeder)
+    return found
+
+
+def probe_of(node: Node, producers: Mapping[Tensor, Node]) -> Graph:
+    """A graph whose last node is a copy of this one."""
+    made = {
+        t: each for each in [*_feeders(node, producers, _MOST_MOVES), node] for t in each.outputs
+    }
+    needs = {each: [made[t] for t in each.inputs if t in made] for each in made.values()}
+    nodes = list(TopologicalSorter(needs).static_order())
+    given = dict.fromkeys(t for n in nodes for t in n.inputs if t.data is None and t not in made)
+    probe = Graph(list(given), node.outputs, nodes).copy()
+    for tensor in probe.tensors():
+        tensor.name = ""
+    for index, tensor in enumerate([*probe.inputs, *probe.outputs]):
+        tensor.name = f"end_{index}"
+    return probe
+
+
+def key(probe: Graph) -> Hashable:
+    """Probes of one key give one answer."""
+    return tuple(map(process.signature, probe.nodes))
+
+
+def _indices(node: Node, random: torch.Generator) -> torch.Tensor:
+    """Within the tensor, and distinct where they write."""
+    (x, index, *_), axis = node.inputs, int(node.params.get("axis", 0))
+    if node.op.startswith("Gather"):
+        return torch.randint(x.shape[axis], index.shape, generator=random)
+    shape = [*index.shape[:axis], x.shape[axis], *index.shape[axis + 1 :]]
+    order = torch.rand(shape, generator=random).argsort(axis)
+    return order.index_select(axis, torch.arange(index.shape[axis]) % x.shape[axis])
+
+
+def noise(graph: Graph) -> list[torch.Tensor]:
+    """Inputs, in real numbers, on which the graph's operators are defined."""
+    random, inputs = torch.Generator().manual_seed(0), []
+    indexing = {node.inputs[1]: node for node in graph.nodes if node.op in INDEXED}
+    is_positive = any(node.op in _POSITIVE_ONLY for node in graph.nodes)
+    holds_flags = any(node.op == "Cast" and node.output.dtype == BOOL for node in graph.nodes)
+    for tensor in graph.inputs:
+        x = torch.randn(tensor.shape, generator=random)
+        if tensor in indexing:
+            x = _indices(indexing[tensor], random)
+        elif isinstance(tensor.encoding, Encoding):
+            low, high = tensor.encoding.range
+            x = (x * (high - low) / 8).clamp(low * 0.9, high * 0.9)
+            x = x.abs() if is_positive else x
+        elif tensor.dtype == BOOL or (holds_flags and tensor.dtype.kind != "f"):
+            x = x > 0
+        elif tensor.dtype.kind != "f":
+            x = (x.abs() * 8 + 1).int()
+        elif is_positive:
+            x = x.abs() + 0.25
+        inputs.append(x)
+    return inputs
+
+
+def _step(tensor: Tensor) -> float:
+    return tensor.encoding.scale if isinstance(tensor.encoding, Encoding) else 0.0
+
+
+def _count_wrong(node: Node, expected: list[torch.Tensor], found: list[torch.Tensor]) -> int:
+    count = 0
+    for tensor, wanted, actual in zip(node.outputs, expected, found, strict=True):
+        if wanted.is_floating_point():
+            held = wanted.abs() < 6e4  # Where fp16 ends, the two may differ with no fault.
+            wanted, actual = wanted[held], actual[held]
+            peak = wanted.abs().max().item() if wanted.numel() else 0
+            steps = max(map(_step, node.inputs)) if node.op in PICKS else 0
+            allowed = _SHARE_OF_PEAK * peak + (
+                _STEPS * max(_step(tensor), steps) or _LEAST_HALF_ERROR
+            )
+        else:  # The lowerings make up for how HTP rounds in these two.
+            allowed = float(node.op in (DIVIDE, "Cast") and tensor.dtype != BOOL)
+        count += int((~((actual.double() - wanted.double()).abs() <= allowed)).sum())
+    return count
+
+
+def _shaken(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The simulation with the last node's operands off by a rounding, as HTP's own may be."""
+    simulator, random = Simulator(probe), torch.Generator().manual_seed(1)
+
+    def shake(tensor: Tensor, x: torch.Tensor) -> torch.Tensor:
+        if not x.is_floating_point():
+            return x
+        size = _step(tensor) or (x.abs() + 0.25) * 2.0**-9
+        return x + (torch.rand(x.shape, generator=random) * 2 - 1) * size
+
+    def step(node: Node, values: list[torch.Tensor]) -> list[torch.Tensor]:
+        if node is simulator.graph.nodes[-1]:
+            values = list(map(shake, probe.nodes[-1].inputs, values))
+        return simulator.step(node, values)
+
+    return reference.run(simulator.graph, inputs, step)
+
+
+class Untestable(Exception):
+    """The probe says nothing about the node."""
+
+
+def fault_in(probe: Graph, options: Options) -> str | None:
+    """How the emulator's result differs from what the probe's last node should give."""
+    try:
+        compiled = process.compile_graphs({"probe": probe}, options)
+    except QnnError as error:
+        raise Untestable(f"it does not compile alone: {error}") from None
+    try:
+        inputs, found = run_on_reals(probe, compiled, "probe", noise(probe))
+    except QnnError as error:
+        return f"fails: {error}"
+    try:
+        expected = Simulator(probe)(inputs)
+    except (RuntimeError, IndexError) as error:  # Made-up integers can be a zero divisor.
+        raise Untestable(f"it is not defined on noise: {error}") from None
+    node = probe.nodes[-1]
+    wrong = _count_wrong(node, expected, found)
+    if not wrong or wrong <= 3 * _count_wrong(node, expected, _shaken(probe, inputs)):
+        return None
+    return f"gives wrong values ({wrong:,} of {node.output.size:,})"

@@ -1,0 +1,169 @@
+"""Hunts for nodes that Qualcomm's compiler accepts and then computes wrongly.
+
+    python scripts/sweep.py                      the whole sweep: prints each fault that it finds
+    python scripts/sweep.py --write              and rewrites the list of cleared forms
+    python scripts/sweep.py --seeds 0 500 --tally a.jsonl     a part, which a later run goes on from
+
+docs/architecture.md says what a form is, and when one is cleared.
+"""
+
+import argparse
+import json
+import logging
+import math
+import random
+import sys
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from zlib import crc32
+
+import torch
+from sweep_models import network_case, operator_case
+
+from hexport import HexportError
+from hexport.backend.analysis.cost import multiplications
+from hexport.backend.compile import compilation, forms, probes, process
+from hexport.backend.formats.specs import Options
+from hexport.backend.ir import reference
+from hexport.backend.ir.graph import Graph
+from hexport.backend.ir.kinds import CONVERSIONS, ELEMENTWISE
+from hexport.backend.passes import Tuning
+from hexport.backend.qnn import worker
+from hexport.job import Job, Request
+from hexport.test_models import quantize_module
+
+SOCS = ("SM8650", "QCS9100", "SM8750", "SM8450", "SM8850")
+SCHEMES = ("fp16", "8a8w", "16a8w") * 6 + ("fp16a8w", "16a16w", "16a8w_kv8", "16a4w", "16a4w_block")
+MEGABYTES = [(0.002, 0.1)] * 4 + [(0.1, 1)] * 4 + [(1, 3), (1, 8)]
+PASSES_TO_CLEAR = 2
+MOST_PASSES, MOST_PASSES_ELEMENTWISE = 5, 2
+"""A form that has passed this often is not tried again."""
+MOST_MULTIPLICATIONS, MOST_BYTES = 1.5e9, 2**24
+NETWORK_EVERY = 40
+
+
+def family(form: str) -> str:
+    """The operator, its types and its parameters. A fault in one form leaves them all uncleared."""
+    return form.rpartition(") ")[0]
+
+
+class Tally:
+    def __init__(self, path: Path | None) -> None:
+        self.passes: defaultdict[str, set[int]] = defaultdict(set)
+        self.faulty: set[str] = set()
+        self.trials = self.faults = self._read = 0
+        self.path = path
+        self.catch_up()
+
+    def catch_up(self) -> None:
+        """Several sweeps may write to one file."""
+        if self.path and self.path.exists():
+            with self.path.open() as file:
+                file.seek(self._read)
+                for line in file.readlines():
+                    self._count(json.loads(line))
+                self._read = file.tell()
+
+    def _count(self, trial: dict[str, Any]) -> None:
+        self.trials += 1
+        self.faults += bool(trial["fault"])
+        for form in trial["forms"]:
+            if trial["fault"]:
+                self.faulty.add(family(form))
+            else:
+                self.passes[form].add(trial["probe"])
+
+    def record(self, trial: dict[str, Any]) -> None:
+        if not self.path:
+            self._count(trial)
+            return
+        with self.path.open("a") as file:
+            file.write(json.dumps(trial) + "\n")
+        self.catch_up()
+
+    def cleared(self) -> list[str]:
+        return sorted(
+            form
+            for form, passes in self.passes.items()
+            if len(passes) >= PASSES_TO_CLEAR and family(form) not in self.faulty
+        )
+
+
+def finished_graphs(seed: int) -> Iterator[tuple[Graph, Options]]:
+    r = random.Random(seed)
+    torch.manual_seed(seed)
+    scheme, options = r.choice(SCHEMES), Options.create(r.choice(SOCS))
+    if seed % NETWORK_EVERY:
+        megabytes = math.exp(r.uniform(*map(math.log, r.choice(MEGABYTES))))
+        model, inputs = operator_case(r, int(megabytes * 2**20) // (1 if scheme == "8a8w" else 2))
+    else:
+        model, inputs = network_case(r)
+        if scheme != "fp16" and r.random() < 0.25:  # As ExecuTorch's route quantizes it.
+            model, scheme = quantize_module(model.eval(), inputs, scheme, [inputs]), "fp16"
+    job = Job(model, inputs, Request(scheme, [inputs], min_sqnr=None))
+    job.prepare([options])
+    job.plans["forward"].draft()
+    job.quantize()
+    for part in job.plans["forward"].partitions:
+        yield compilation.finish(part.graph, options, Tuning()), options
+
+
+def try_nodes(graph: Graph, options: Options, tally: Tally, seed: int) -> None:
+    producers, spoiled = graph.producers(), set()
+    for node in graph.nodes:
+        if node.op not in reference.KERNELS or multiplications(node) > MOST_MULTIPLICATIONS:
+            continue
+        if max(t.size * t.dtype.itemsize for t in (node.inputs[0], node.output)) > MOST_BYTES:
+            continue
+        found, probe = forms.forms_of(node, producers), probes.probe_of(node, producers)
+        number = crc32(repr((probes.key(probe), options.soc)).encode())
+        is_plain = node.op in ELEMENTWISE | CONVERSIONS
+        most = MOST_PASSES_ELEMENTWISE if is_plain else MOST_PASSES
+        if all(number in tally.passes[f] or len(tally.passes[f]) >= most for f in found):
+            continue
+        if spoiled.intersection(map(process.signature, probe.nodes)):
+            continue
+        try:
+            fault = probes.fault_in(probe, options)
+        except probes.Untestable as error:
+            print(f"seed {seed}: {min(found)} was not tried: {error!s:.160}", flush=True)
+            continue
+        tally.record({"seed": seed, "forms": sorted(found), "probe": number, "fault": fault})
+        if fault:
+            worker.stop()
+            spoiled.add(process.signature(node))
+            print(f"FAULT at seed {seed} on {options.soc.name}: {min(found)} {fault}")
+            print(f"{probe}\n{node.params}\n", flush=True)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument(
+        "--seeds", nargs="+", type=int, default=[12_000], metavar="N", help="as for range()"
+    )
+    parser.add_argument("--tally", type=Path, help="a file that keeps every trial")
+    parser.add_argument("--write", action="store_true")
+    arguments = parser.parse_args()
+    logging.disable()
+    warnings.simplefilter("ignore")
+    tally = Tally(arguments.tally)
+    for seed in range(*arguments.seeds):
+        try:
+            for graph, options in finished_graphs(seed):
+                try_nodes(graph, options, tally, seed)
+        except HexportError as error:  # Not every draw is a model that PyTorch or the chip takes.
+            print(f"seed {seed} does not lower: {str(error)[:160]!r}", flush=True)
+    cleared = tally.cleared()
+    print(f"{tally.trials} trials, {tally.faults} faults, {len(cleared)} forms cleared")
+    if arguments.write:
+        Path(str(forms.CLEARED)).write_text("\n".join([process.version(), *cleared, ""]))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
