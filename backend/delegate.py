@@ -1,10 +1,12 @@
 """The back end as ExecuTorch sees it."""
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
@@ -16,9 +18,10 @@ from hexport.backend.errors import LoweringError, RefusedError
 from hexport.backend.formats import blob
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.program import Program
-from hexport.backend.frontend.translate import edge_name, objection, translate
+from hexport.backend.frontend.survey import Survey
+from hexport.backend.frontend.translate import edge_name, objection
 from hexport.backend.ir.graph import Graph
-from hexport.backend.passes import simplify
+from hexport.backend.passes import fp16
 from hexport.backend.qnn.compiler import op_name
 
 DRAFT, PORT = "hexport_draft", "hexport_port"
@@ -54,6 +57,7 @@ class Draft:
     inputs: list[str]
     outputs: list[str]
     cache: process.Cache | None
+    examples: list[torch.Tensor] | None
 
     def __deepcopy__(self, memo: Any) -> "Draft":
         return self
@@ -67,7 +71,9 @@ class Draft:
             sorted(self.outputs),
         ]:
             return None
-        graph.inputs = [graph.inputs[self.inputs.index(name)] for name in wanted[0]]
+        order = [self.inputs.index(name) for name in wanted[0]]
+        graph.inputs = [graph.inputs[index] for index in order]
+        self.examples = self.examples and [self.examples[index] for index in order]
         graph.outputs = [graph.outputs[self.outputs.index(name)] for name in wanted[1]]
         for side, tensors, names in zip(
             ("input", "output"), (graph.inputs, graph.outputs), wanted, strict=True
@@ -77,23 +83,42 @@ class Draft:
         return graph
 
 
-def _graph_of(exported: ExportedProgram) -> tuple[Graph, process.Cache | None]:
+class _Ready(NamedTuple):
+    graph: Graph
+    examples: Sequence[torch.Tensor] | None
+    cache: process.Cache | None = None
+
+
+def _whole(program: Program, inputs: Sequence[Node], outputs: Sequence[Node]) -> _Ready:
+    """A program that no partitioner has seen gets the same checks, but has no CPU to turn to."""
+    given = program.example_inputs()
+    survey = Survey(program, [given] if given else [])
+    reasons = {node: why for node in program.operators if (why := objection(program, node))}
+    if reasons := survey.reasons | reasons:
+        raise RefusedError({node.name: why for node, why in reasons.items()})
+    in_fp16, examples = not program.is_quantized, None
+    guard = fp16.guarded(survey, program.operators, inputs, outputs, True, in_fp16)
+    for scenario in survey.scenarios(in_fp16):
+        with fp16.unless_out_of_domain(scenario):
+            guard.run(scenario, scenario.inputs)
+            examples = examples or scenario.inputs
+    for note in guard.settle(may_scale_ends=False):
+        warnings.warn(note, stacklevel=2)
+    return _Ready(guard.graph, examples)
+
+
+def _graph_of(exported: ExportedProgram) -> _Ready:
     signature, nodes = exported.graph_signature, exported.graph.nodes
-    inputs = [n for n in nodes if n.op == "placeholder" and n.name in signature.user_inputs]
+    given = set(signature.user_inputs)
+    inputs = [n for n in nodes if n.op == "placeholder" and n.name in given]
     outputs = list(exported.graph.output_node().args[0])
     draft = next((node.meta[DRAFT] for node in nodes if DRAFT in node.meta), None)
     if draft and (graph := draft.take(inputs, outputs)):
-        cache, draft.cache = draft.cache, None
-        return graph, cache
+        ready, draft.cache, draft.examples = _Ready(graph, draft.examples, draft.cache), None, None
+        return ready
     if signature.buffers_to_mutate or signature.user_inputs_to_mutate:
         raise LoweringError("A delegate cannot change its buffers or inputs. Use HtpPartitioner.")
-    program = Program(exported)
-    reasons = {node.name: why for node in program.operators if (why := objection(program, node))}
-    if reasons:
-        raise RefusedError(reasons)
-    graph = translate(program, program.operators, inputs, outputs, edge=True)
-    simplify(graph)
-    return graph, None
+    return _whole(Program(exported), inputs, outputs)
 
 
 def debug_handles(finished: Graph, handles: dict[str, int]) -> dict[str, tuple[int, ...]]:
@@ -107,9 +132,10 @@ def debug_handles(finished: Graph, handles: dict[str, int]) -> dict[str, tuple[i
 
 def _compile(programs: dict[str, ExportedProgram], options: Options) -> dict[str, PreprocessResult]:
     try:
-        drafts = {method: _graph_of(program) for method, program in programs.items()}
-        cache = next(iter(drafts.values()))[1]
-        built = compilation.build({m: g for m, (g, _) in drafts.items()}, options, {}, cache)
+        ready = {method: _graph_of(program) for method, program in programs.items()}
+        graphs = {method: each.graph for method, each in ready.items()}
+        examples = {method: each.examples for method, each in ready.items()}
+        built = compilation.build(graphs, options, examples, next(iter(ready.values())).cache)
     except RefusedError as error:
         raise LoweringError(
             f"HTP cannot run the whole program: {error}. "
@@ -146,18 +172,18 @@ class HtpBackend(BackendDetails):
         edge_programs: dict[str, list[ExportedProgram]],
         compile_specs: dict[str, list[list[CompileSpec]]],
     ) -> dict[str, list[PreprocessResult]]:
-        """The k-th partitions of all methods go into one context, where they can share weights."""
-        contexts: defaultdict[tuple[int, Options], dict[str, ExportedProgram]] = defaultdict(dict)
+        """To share weights, the k-th partitions of all methods go into one context."""
+        contexts = defaultdict[tuple[int, Options, str], dict[str, ExportedProgram]](dict)
         results = {}
         for method, programs in edge_programs.items():
             for index, program in enumerate(programs):
                 if ready := precompiled.found_in(program, method):
                     results[method, index] = PreprocessResult(*ready)
                 else:
-                    contexts[index, Options.from_specs(compile_specs[method][index])][method] = (
-                        program
-                    )
-        for (index, options), members in contexts.items():
+                    options = Options.from_specs(compile_specs[method][index])
+                    owner = "" if options.share_weights else method
+                    contexts[index, options, owner][method] = program
+        for (index, options, _), members in contexts.items():
             results |= {(m, index): result for m, result in _compile(members, options).items()}
         return {m: [results[m, i] for i in range(len(ps))] for m, ps in edge_programs.items()}
 

@@ -15,7 +15,7 @@ from hexport.backend.formats import blob
 from hexport.backend.formats.specs import KEY, Options
 from hexport.backend.frontend.program import Program
 from hexport.backend.frontend.registry import target_of
-from hexport.backend.qnn.context import open_blob
+from hexport.backend.qnn.emulator import open_blob
 
 
 @dataclass(frozen=True)

@@ -101,7 +101,7 @@ def group(
         for nodes in _rounds(program, accepted)
         for part in _shards(program, nodes, most_weights)
     ]
-    partitions = []
+    partitions, position = [], {node: index for index, node in enumerate(program.graph.nodes)}
     for nodes in _claim_constants(program, groups) if edge else groups:
         members = set(nodes)
         sources = dict.fromkeys(
@@ -113,7 +113,7 @@ def group(
         ordered = nodes
         if edge:  # The order in which ExecuTorch will list the ends, so that one compile serves.
             tagged = members | stored
-            ordered = topo_sort([node for node in program.graph.nodes if node in tagged])
+            ordered = topo_sort(sorted(tagged, key=position.__getitem__))
             sources = dict.fromkeys(
                 s for node in ordered for s in node.all_input_nodes if s in sources
             )

@@ -1,7 +1,6 @@
 """The partitioner for ExecuTorch's own pipeline."""
 
 import warnings
-import weakref
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -21,14 +20,17 @@ from hexport.backend.frontend.decompose import is_irreducible, normalized
 from hexport.backend.frontend.program import Program, results_of
 from hexport.backend.frontend.registry import LOWERINGS, target_of
 from hexport.backend.frontend.selection import Selector, require_matches
+from hexport.backend.frontend.survey import InputRanges, Survey
 from hexport.backend.qnn import worker
 from hexport.partitioner.plan import Fallback, Plan, settle
 
 _TAG = "delegation_tag"
 
 
-def _inputs_key(program: Program) -> tuple[Any, ...]:
-    fakes = [tensor for node in program.user_inputs for tensor in results_of(node)]
+def _inputs_key(exported: ExportedProgram) -> tuple[Any, ...]:
+    names = set(exported.graph_signature.user_inputs)
+    given = (node for node in exported.graph.find_nodes(op="placeholder") if node.name in names)
+    fakes = [tensor for node in given for tensor in results_of(node)]
     return tuple((str(fake.shape), fake.dtype) for fake in fakes)
 
 
@@ -53,55 +55,54 @@ class HtpPartitioner(PrecompiledPartitioner):
         compile_specs: Sequence[CompileSpec],
         keep_on_cpu: Collection[Selector] = (),
         strict: bool = False,
+        input_ranges: InputRanges = None,
     ) -> None:
         super().__init__()
         self.options = Options.from_specs(compile_specs)
         self.keep_on_cpu = [keep_on_cpu] if isinstance(keep_on_cpu, str) else list(keep_on_cpu)
-        self.strict = strict
+        self.strict, self.input_ranges = strict, input_ranges
         self.fallbacks: list[Fallback] = []
+        self.notes: list[str] = []
         self._examples: dict[tuple[Any, ...], list[Any] | None] = {}
-        self._whole = weakref.WeakKeyDictionary[ExportedProgram, list[Any]]()
+        self._whole: dict[tuple[Any, ...], list[Any]] = {}
         self._kept_whole: set[Any] = set()
         worker.start()
 
     def _examples_for(self, program: Program) -> list[Any] | None:
         """ExecuTorch drops the example inputs on the way to `partition`, so they are kept here."""
-        key = _inputs_key(program)
+        key = _inputs_key(program.exported)
         self._examples[key] = self._examples.get(key) or program.example_inputs()
         return self._examples[key]
 
     def _plan(self, program: Program, edge: bool) -> Plan:
         examples = self._examples_for(program)
-        return Plan(program, self.options, self.keep_on_cpu, examples, edge, self.strict)
+        survey = Survey(program, [examples] if examples else [], self.input_ranges)
+        return Plan(survey, self.options, self.keep_on_cpu, edge, self.strict)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """Fold constants and drop checks, which ExecuTorch would trace many times over."""
         program = normalized(exported_program, self.options.rewrites and not self.strict)
-        slim = program.export()
-        self._examples.pop(_inputs_key(program), None)
-        self._examples_for(program)
-        return slim
+        key = _inputs_key(exported_program)
+        self._examples.pop(key, None)
+        plan = self._plan(program, edge=False)
+        plan.draft()
+        present = LOWERINGS.keys() & {target_of(node) for node in program.graph.nodes}
+        whole = {op for op in present if LOWERINGS[op].keep_whole or is_irreducible(op)}
+        if whole and all(audit.is_small(part.graph) for part in plan.partitions):
+            settle({"forward": plan})  # Quick enough to ask the compiler as well.
+        # An operator may stay whole only if it is sure to be delegated: the CPU may lack it.
+        whole -= {target_of(node) for node in (*plan.reasons, *program.encoded)}
+        self._whole[key] = list(whole)
+        self._kept_whole |= whole
+        return program.export()
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Any]:
-        """An operator may stay whole only if it is sure to be delegated: the CPU may lack it."""
-        if ep.dialect == "EDGE" or any(
+        is_edge = ep.dialect == "EDGE" or any(
             isinstance(n.target, EdgeOpOverload) for n in ep.graph.nodes
-        ):
-            return [], None
-        if ep not in self._whole:
-            present = LOWERINGS.keys() & {target_of(node) for node in ep.graph.nodes}
-            whole = {op for op in present if LOWERINGS[op].keep_whole or is_irreducible(op)}
-            if whole:
-                plan = self._plan(Program(ep), edge=False)
-                plan.draft()
-                if all(audit.is_small(part.graph) for part in plan.partitions):
-                    settle({"forward": plan})  # Quick enough to ask the compiler as well.
-                whole -= {target_of(node) for node in (*plan.reasons, *plan.program.encoded)}
-            self._whole[ep] = list(whole)
-            self._kept_whole |= whole
+        )
+        whole = [] if is_edge else self._whole.get(_inputs_key(ep), [])
         # Only given a filter does ExecuTorch let through an operator that it cannot decompose.
-        needs_filter = any(map(is_irreducible, self._whole[ep]))
-        return self._whole[ep], (lambda node: True) if needs_filter else None
+        return whole, (lambda node: True) if any(map(is_irreducible, whole)) else None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
         plan, cache = self._plan(Program(exported_program), edge=True), process.Cache()
@@ -110,7 +111,7 @@ class HtpPartitioner(PrecompiledPartitioner):
         except InvalidInputError as error:  # It may be meant for another of the file's methods.
             warnings.warn(str(error), stacklevel=2)
         settle({"forward": plan}, cache=cache)
-        self.fallbacks = plan.fallbacks
+        self.fallbacks, self.notes = plan.fallbacks, plan.notes
         refused = {target_of(node) for node in plan.reasons}
         for op in self._kept_whole & refused:
             if torch.Tag.core not in op.tags:
@@ -129,7 +130,7 @@ class HtpPartitioner(PrecompiledPartitioner):
                 node.meta[PORT] = node.name
             inputs, outputs = ([n.name for n in side] for side in (part.inputs, part.outputs))
             inner = next((node for node in part.nodes if node not in part.outputs), part.nodes[0])
-            inner.meta[DRAFT] = Draft(part.graph, inputs, outputs, cache)
+            inner.meta[DRAFT] = Draft(part.graph, inputs, outputs, cache, part.examples)
         for node in plan.program.initial_state():  # Else ExecuTorch leaves it uninitialized.
             node.meta["et_init_buffer"] = True
         tag_constant_data(exported_program)

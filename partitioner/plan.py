@@ -1,36 +1,36 @@
 """Decides where each node runs. A node is on the NPU if it lowers, is safe, and compiles."""
 
-import contextlib
-import itertools
+import functools
 import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from hexport.backend import precompiled
+from hexport.backend.analysis.hazards import ACCUMULATES
 from hexport.backend.compile import compilation, process
 from hexport.backend.errors import LoweringError, RefusedError
 from hexport.backend.formats.specs import Options
-from hexport.backend.frontend.decompose import is_index_cast
-from hexport.backend.frontend.program import Program, call, innermost_module, source_of
+from hexport.backend.frontend import marks
+from hexport.backend.frontend.decompose import is_index_cast, scale_across
+from hexport.backend.frontend.program import innermost_module, source_of
 from hexport.backend.frontend.registry import target_of
 from hexport.backend.frontend.selection import Selector, selects
 from hexport.backend.frontend.state import IN_PLACE
-from hexport.backend.frontend.translate import objection, translate
-from hexport.backend.ir import reference
-from hexport.backend.passes import half, simplify
+from hexport.backend.frontend.survey import Scenario, Survey
+from hexport.backend.frontend.translate import objection
+from hexport.backend.passes import fp16
+from hexport.partitioner.execution import Execution
 from hexport.partitioner.grouping import Partition, group
 
 INDEX_CAST = "casting the indices here spares the NPU from streaming the whole embedding table"
 ROW_WRITE = "writing only the new rows here spares copying the whole buffer back"
 
-State = dict[int, torch.Tensor]
-"""Each buffer that has been changed, by the address of the model's own."""
-RunPartition = Callable[[Partition, list[torch.Tensor]], Sequence[torch.Tensor]]
+_MOST_SCALINGS = 4
 
 
 @dataclass(frozen=True)
@@ -48,52 +48,52 @@ class Fallback:
         return "  ".join(filter(None, ["CPU", self.module, self.operator, where, self.reason]))
 
 
-def _run_exactly(partition: Partition, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-    return reference.run(partition.graph, inputs)
-
-
-def _try_out(partition: Partition, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-    partition.examples = inputs
-    return half.try_out(partition.graph, inputs)
-
-
 class Plan:
     def __init__(
         self,
-        program: Program,
+        survey: Survey,
         options: Options,
         keep_on_cpu: Collection[Selector] = (),
-        examples: Sequence[Any] | None = None,
         edge: bool = False,
         strict: bool = False,
         bytes_per_weight: float = 2,
+        in_fp16: bool = True,
     ) -> None:
-        """`edge` is for a program that ExecuTorch itself will cut up."""
-        self.program, self.options, self.examples, self.edge = program, options, examples, edge
+        """`edge` is for a program that ExecuTorch itself will cut up, so that must not be edited.
+
+        Unless it is `in_fp16`, calibration and not the example will say how large its inputs are.
+        """
+        self.survey, self.options, self.edge, self.strict = survey, options, edge, strict
+        self.program = program = survey.program
+        self.in_fp16 = in_fp16 and not program.is_quantized
         self.most_weights = options.max_context_mb * 2**20 / bytes_per_weight
         self.partitions: list[Partition] = []
         self.reasons: dict[Node, str] = {}
         self.taps: set[Node] = set()
+        self.execution = Execution(program)
         self._drafted = False
         self._for_any_chip: dict[Node, str] | None = None
+        self._scalings_left = 0 if edge else _MOST_SCALINGS
+        self._notes: list[str] = []
         for node in program.operators:
             if any(selects(selector, node) for selector in keep_on_cpu):
                 self._leave(node, "you asked to keep it on the CPU")
             elif IN_PLACE in node.meta:
                 self._leave(node, ROW_WRITE)
-            elif reason := objection(program, node, edge):
+            elif reason := marks.why_on_cpu(node) or objection(program, node, edge):
                 self._leave(node, reason)
+            elif node in survey.reasons:
+                self._leave(node, survey.reasons[node])
             elif options.rewrites and not strict and is_index_cast(node):
                 self._leave(node, INDEX_CAST)
-        self.strict = strict
 
     def _leave(self, node: Node, reason: str) -> None:
         """An operator and the nodes that pick out its results go together."""
         while node.target is operator.getitem:
             node = node.args[0]  # type: ignore[assignment]
-        items = [user for user in node.users if user.target is operator.getitem]
-        for member in (node, *items):
-            self.reasons.setdefault(member, reason)
+        if node not in self.reasons:
+            items = [user for user in node.users if user.target is operator.getitem]
+            self.reasons |= dict.fromkeys([node, *items], reason)
 
     def refuse(self, reasons: Mapping[str, str]) -> None:
         before = len(self.reasons)
@@ -126,119 +126,90 @@ class Plan:
             self.partitions = group(self.program, accepted, self.most_weights, self.edge)
             for part in self.partitions:
                 part.outputs += [n for n in part.nodes if n in self.taps and n not in part.outputs]
+            self.execution = Execution(self.program, self.partitions)
             try:
-                self._translate()
-                self._try_examples()
+                self._try_out(self._translate())
                 self._drafted = True
             except RefusedError as error:
                 self.refuse(error.reasons)
+            except fp16.EndsOutOfRange as error:
+                self._scale_ends(error)
         self._enforce_strictness()
         if self._for_any_chip is None:
             self._for_any_chip = dict(self.reasons)
 
-    def _translate(self) -> None:
-        reasons: dict[str, str] = {}
-        given = zip(self.program.user_inputs, self.examples or (), strict=False)
-        finite = {node for node, x in given if isinstance(x, torch.Tensor) and x.isfinite().all()}
+    def _translate(self) -> dict[Partition, fp16.Guard]:
+        guards, reasons = {}, dict[str, str]()
+        uses_cpu = any(map(_is_listed, self.reasons))
         for part in self.partitions:
             try:
-                part.graph = translate(
-                    self.program, part.nodes, part.inputs, part.outputs, self.edge, finite
+                guards[part] = fp16.guarded(
+                    self.survey,
+                    part.nodes,
+                    part.inputs,
+                    part.outputs,
+                    self.edge,
+                    self.in_fp16,
                 )
-                simplify(part.graph)
-                half.check(part.graph)
             except RefusedError as error:
                 reasons |= error.reasons
                 continue
+            part.graph = guards[part].graph
             idle = all(
                 n.op in ("Cast", "Reshape") and not n.output.encoding for n in part.graph.nodes
             )
-            reads_input = any(t in part.graph.inputs for n in part.graph.nodes for t in n.inputs)
-            if not reads_input or (idle and self.fallbacks):
+            reads_input = any(tensor.name for n in part.graph.nodes for tensor in n.inputs)
+            if not reads_input or (idle and uses_cpu):
                 reason = (
                     "it only passes data between CPU operators, so the NPU would add a round trip"
                 )
                 reasons |= {n.name: reason for n in part.nodes if not self.program.is_constant(n)}
         if reasons:
             raise RefusedError(reasons)
+        return guards
 
-    def _try_examples(self) -> None:
-        if self.examples is not None and self.partitions:
-            # A custom operator may have no kernel in this process. The checks then end at it.
-            with contextlib.suppress(NotImplementedError):
-                self.run(self.examples, _try_out)
+    def _try_out(self, guards: Mapping[Partition, fp16.Guard]) -> None:
+        def run(scenario: Scenario, part: Partition, inputs: list[Any]) -> list[torch.Tensor]:
+            outputs = guards[part].run(scenario, inputs)
+            part.examples = part.examples or inputs
+            return outputs
 
-    @classmethod
-    def on_cpu(cls, program: Program, options: Options) -> "Plan":
-        """A plan that leaves everything to PyTorch."""
-        plan = cls(program, options)
-        plan.reasons = dict.fromkeys(program.operators, "")
-        return plan
+        for scenario in self.survey.scenarios(self.in_fp16) if guards else ():
+            with fp16.unless_out_of_domain(scenario):
+                self.execution.evaluate(scenario.inputs, functools.partial(run, scenario))
+        self._notes, reasons = [], dict[str, str]()
+        for guard in guards.values():
+            try:
+                self._notes += guard.settle(may_scale_ends=self._scalings_left > 0)
+            except RefusedError as error:
+                reasons |= error.reasons
+        if reasons:
+            raise RefusedError(reasons)
 
-    @torch.no_grad()
-    def evaluate(
-        self,
-        inputs: Sequence[Any],
-        run_partition: RunPartition = _run_exactly,
-        state: State | None = None,
-    ) -> dict[Node, Any]:
-        """What each CPU node and each partition gives. PyTorch runs the CPU nodes."""
-        program = self.program
-        values: dict[Node, Any] = dict(zip(program.user_inputs, inputs, strict=True))
-        values |= {
-            n: (state or {}).get(x.data_ptr(), x) for n, (_, x) in program.initial_state().items()
-        }
+    def _scale_ends(self, error: fp16.EndsOutOfRange) -> None:
+        part = next(part for part in self.partitions if part.graph is error.graph)
+        ends = [*part.graph.inputs, *part.graph.outputs], [*part.inputs, *part.outputs]
+        members = set(part.nodes)
+        for tensor, node in zip(*ends, strict=True):
+            if tensor in error.factors:
+                across = [user for user in node.users if (user in members) != (node in members)]
+                before, after = scale_across(node, across, error.factors[tensor])
+                on_cpu = after if node in members else before
+                marks.keep_on_cpu(on_cpu, fp16.SCALES_AN_END)
+                self._leave(on_cpu, fp16.SCALES_AN_END)
+        self._scalings_left -= 1
+        self.survey = self.survey.renewed()
 
-        def value_of(node: Node) -> Any:
-            if node.op == "get_attr":
-                return operator.attrgetter(str(node.target))(program.exported.graph_module)
-            return values[node] if node in values else program.value(node)
-
-        for step in self.schedule():
-            if isinstance(step, Partition):
-                results = run_partition(step, [value_of(node) for node in step.inputs])
-                for node, result in zip(step.outputs, results, strict=True):
-                    fake = node.meta["val"]
-                    values[node] = result.reshape(fake.shape).to(fake.dtype).contiguous()
-            else:
-                with torch.random.fork_rng(devices=[]):  # Every run draws the same numbers.
-                    values[step] = call(step, value_of)
-        return values | {
-            node: value_of(node) for node in program.graph.output_node().all_input_nodes
-        }
-
-    def run(
-        self,
-        inputs: Sequence[Any],
-        run_partition: RunPartition = _run_exactly,
-        state: State | None = None,
-    ) -> list[Any]:
-        """The program's outputs. `state` is read and updated."""
-        values, results = self.evaluate(inputs, run_partition, state), []
-        addresses = {name: x.data_ptr() for name, x in self.program.initial_state().values()}
-        for spec, output in self.program.outputs:
-            value = values[output] if isinstance(output, Node) else output
-            if spec.kind == OutputKind.USER_OUTPUT:
-                results.append(value)
-            elif state is not None and spec.target in addresses:
-                state[addresses[spec.target]] = value
-        return results
-
-    def schedule(self) -> list[Node | Partition]:
-        """The CPU nodes and the partitions, in an order in which they can run."""
-        steps: list[Node | Partition] = []
-        waiting = [node for node in self.program.operators if node in self.reasons]
-        unknown = set(self.program.operators)
-        for partition in (*self.partitions, None):
-            for node in waiting:
-                if unknown.isdisjoint(node.all_input_nodes):
-                    steps.append(node)
-                    unknown.discard(node)
-            waiting = [node for node in waiting if node in unknown]
-            if partition:
-                steps.append(partition)
-                unknown.difference_update(partition.nodes)
-        return steps
+    @property
+    def notes(self) -> list[str]:
+        """What was assumed, and what went wrong without costing the answer."""
+        unrunnable = [
+            f"{operator_name(node)} has no kernel in this process, so noise stood in for its result "
+            "in the checks of what follows it."
+            for node in self.execution.unrunnable
+        ]
+        setbacks = [setback for part in self.partitions for setback in part.setbacks]
+        return list(dict.fromkeys([*self.survey.notes, *self._notes, *unrunnable, *setbacks]))
 
     @property
     def fallbacks(self) -> list[Fallback]:
@@ -251,15 +222,13 @@ class Plan:
                 self.reasons[node],
             )
             for node in self.program.graph.nodes
-            if node in self.reasons
-            and node.target is not operator.getitem
-            and not is_delegate(node)
+            if node in self.reasons and _is_listed(node)
         ]
 
     def _enforce_strictness(self) -> None:
-        if self.strict and (fallbacks := self.fallbacks):
-            listed = "\n".join(map(str, fallbacks))
-            raise LoweringError(f"With strict=True, nothing may run on the CPU:\n{listed}")
+        if self.strict and (listed := [f for f in self.fallbacks if f.reason != ACCUMULATES]):
+            lines = "\n".join(map(str, listed))
+            raise LoweringError(f"With strict=True, nothing may run on the CPU:\n{lines}")
 
 
 def is_delegate(node: Node) -> bool:
@@ -268,9 +237,22 @@ def is_delegate(node: Node) -> bool:
     )
 
 
+def _is_listed(node: Node) -> bool:
+    return node.target is not operator.getitem and not is_delegate(node)
+
+
 def operator_name(node: Node) -> str:
     target = target_of(node)
     return str(target) if isinstance(target, torch._ops.OpOverload) else target.__name__
+
+
+def _contexts(plans: Mapping[str, Plan]) -> list[dict[str, Partition]]:
+    """Methods that share weights have their k-th partitions in one context."""
+    contexts = defaultdict[tuple[int, str], dict[str, Partition]](dict)
+    for method, plan in plans.items():
+        for index, part in enumerate(plan.partitions):
+            contexts[index, "" if plan.options.share_weights else method][method] = part
+    return list(contexts.values())
 
 
 def settle(
@@ -284,13 +266,10 @@ def settle(
             plan.draft()
         quantize()
         try:
-            for row in itertools.zip_longest(*(plan.partitions for plan in plans.values())):
-                parts = {method: part for method, part in zip(plans, row, strict=True) if part}
-                options = plans[next(iter(parts))].options
+            for parts in _contexts(plans):
                 graphs = {method: part.graph for method, part in parts.items()}
-                built = compilation.build(
-                    graphs, options, {m: part.examples for m, part in parts.items()}, cache
-                )
+                examples = {method: part.examples for method, part in parts.items()}
+                built = compilation.build(graphs, plans[next(iter(parts))].options, examples, cache)
                 for method, part in parts.items():
                     part.finished, part.compiled = built.finished[method], built.compiled
                     part.setbacks = built.setbacks

@@ -13,7 +13,7 @@ import networkx
 
 from hexport.backend.analysis.cost import multiplications
 from hexport.backend.compile import compilation
-from hexport.backend.errors import RefusedError
+from hexport.backend.errors import QnnError, RefusedError
 from hexport.backend.frontend.selection import names_of, unit_of
 from hexport.backend.ir.graph import Node, Tensor
 from hexport.backend.ir.kinds import MOVES, NORMS
@@ -95,7 +95,7 @@ class _Search:
                 graphs = self.session.encoded(recipe).items()
                 finished = {part: compilation.finish(g, self.options, None) for part, g in graphs}
                 self._predictions[key] = self.session.predict(finished)
-            except RefusedError:
+            except (RefusedError, QnnError):
                 self._predictions[key] = -math.inf
         return self._predictions[key] >= self.target + _MARGIN_DB
 

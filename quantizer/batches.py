@@ -10,11 +10,13 @@ from torch.utils._pytree import tree_leaves
 
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.frontend.program import Program
+from hexport.backend.frontend.survey import Survey, noise_like
 from hexport.backend.progress import counting
 
 Sample = list[Any]
 
 _MOST_KEPT, _MOST_KEPT_BYTES = 8, 256 * 2**20
+_MOST_HELD_OUT = 2
 
 
 def require_data(data: Any) -> None:
@@ -28,7 +30,7 @@ def require_data(data: Any) -> None:
 
 
 class Batches:
-    """Reads the data once. A few samples are kept, for the steps that need a second look."""
+    """Streams the data. A few samples are kept, for the steps that need a second look."""
 
     def __init__(
         self,
@@ -37,36 +39,61 @@ class Batches:
         method: str = "",
         padding: Sequence[float | None] | None = None,
     ) -> None:
-        """With a bucket's `padding`, inputs of other lengths are cut or padded to fit."""
+        """The data must be `replayable`. With a bucket's `padding`, it is cut or padded to fit."""
         self._padding = padding
         self._source = [data] if isinstance(data, torch.Tensor | np.ndarray) else data
         self._names = [node.name for node in program.user_inputs]
         self._wanted = [node.meta.get("val") for node in program.user_inputs]
-        self._label = f"calibration batch {{}}{f' of {method}' if method else ''}"
+        self._of_method = f" of {method}" if method else ""
         self._stream = self._samples()
         self.kept: list[Sample] = []
         size = 0
         for sample in self._stream:
             self.kept.append([x.clone() if isinstance(x, torch.Tensor) else x for x in sample])
             size += sum(x.nbytes for x in sample if isinstance(x, torch.Tensor))
-            if len(self.kept) == _MOST_KEPT or size > _MOST_KEPT_BYTES:
+            if len(self.kept) == _MOST_KEPT or (size > _MOST_KEPT_BYTES and len(self.kept) > 1):
                 break
         if not self.kept:
             raise InvalidInputError("The calibration data is empty: it has no batch 0.")
+        self.held_out = min(len(self.kept) // 2, _MOST_HELD_OUT)
+        """How many of the first samples nothing is fitted to, so that they can test the result."""
+        self.for_prediction = self.kept[: self.held_out or 1]
+        self.for_equalizing = self.kept[self.held_out :][:2]
 
     def __iter__(self) -> Iterator[Sample]:
-        """All the samples. If the source is used up and cannot start again, the kept ones."""
         yield from self.kept
         yield from self._stream
-        if not isinstance(self._source, Iterator):
-            self._stream = itertools.islice(self._samples(), len(self.kept), None)
+        self._stream = itertools.islice(self._samples(), len(self.kept), None)
+
+    def with_blanks_filled(self, survey: Survey) -> Iterator[Sample]:
+        """All the samples, and one with unit noise for any real input that was always zero."""
+        nodes, sample = survey.program.user_inputs, self.kept[0]
+        tensors = [
+            position
+            for position, x in enumerate(sample)
+            if isinstance(x, torch.Tensor) and x.numel() and not survey.is_mask(nodes[position])
+        ]
+        blank = tensors
+        for sample in self:
+            blank = [position for position in blank if not sample[position].any()]
+            yield sample
+        reals = [position for position in blank if sample[position].is_floating_point()]
+        if reals and blank == tensors:
+            raise InvalidInputError(
+                f"The calibration data{self._of_method} is all zeros, which says nothing of the "
+                "ranges. Give inputs like those that the model will see."
+            )
+        if reals:
+            yield [noise_like(x) if position in reals else x for position, x in enumerate(sample)]
 
     def _samples(self) -> Iterator[Sample]:
         for number, batch in enumerate(counting(self._source, "Calibrating", "batch")):
             try:
                 yield from self._split(self._checked(batch))
             except InvalidInputError as error:
-                raise InvalidInputError(f"In {self._label.format(number)}, {error}") from None
+                raise InvalidInputError(
+                    f"In calibration batch {number}{self._of_method}, {error}"
+                ) from None
 
     def _checked(self, batch: Any) -> Sample:
         if isinstance(batch, Mapping):

@@ -8,11 +8,9 @@ import torch
 
 from hexport.backend.ir.encoding import ChannelEncoding
 from hexport.backend.ir.graph import Graph, Node, Tensor
-from hexport.backend.ir.kinds import ADD, CHANNEL_AXES, CLAMPS, MASK_CARRIERS, MOVES
+from hexport.backend.ir.kinds import CHANNEL_AXES, CLAMPS, MOVES
 from hexport.backend.ir.reference import as_torch
-from hexport.backend.passes import half
-from hexport.quantizer import rounding
-from hexport.quantizer.ranges import SoftmaxRange
+from hexport.quantizer import outputs, rounding
 from hexport.quantizer.schemes import Scheme
 from hexport.quantizer.statistics import Moments, Statistics
 
@@ -78,11 +76,14 @@ class Encoder:
             shift = (by_input @ means).flatten()
         node.inputs[2] = Tensor.of(bias.data - shift.nan_to_num(0, 0, 0).numpy())
 
-    def encode(self, statistics: Statistics, scheme_of: Callable[[str], Scheme]) -> Graph:
+    def encode(
+        self, statistics: Statistics, scheme_of: Callable[[str], Scheme], has_fp16: bool
+    ) -> Graph:
         """A copy of the calibrated graph, node for node. `scheme_of` takes a node's origin."""
         source, readers = statistics.graph, statistics.consumers
-        graph, masks = source.copy(), _masks(source, statistics)
-        makers, wanted = source.producers(), dict[Node, int]()
+        graph, makers, wanted = source.copy(), source.producers(), dict[Node, int]()
+        roomy, in_fp16 = outputs.widen(statistics, scheme_of, has_fp16)
+        tail, statistics.encodings = set(statistics.tail), {}
         for original, node in zip(source.nodes[::-1], graph.nodes[::-1], strict=True):
             result = original.output
             read_as = max((wanted[user] for user in readers[result]), default=0)
@@ -90,16 +91,19 @@ class Encoder:
             if own and node.op in CLAMPS and (layer := makers.get(original.inputs[0])):
                 # It fuses with the layer before it, and must not narrow that layer's result.
                 own = max(own, (layer.origin and scheme_of(layer.origin).activation_bits) or 0)
+            if original in tail:
+                own = 0 if original in in_fp16 else 16
             if node.op in MOVES or node.op == "Cast":  # It has no precision but its readers'.
                 wanted[original] = 0 if node.delicate else own if result.name else read_as
             else:
                 wanted[original] = 0 if node.delicate else own
             node.delicate = not wanted[original]
             seen, bits = statistics.ranges.get(result), wanted[original] or read_as
-            if seen and bits and result not in masks:
+            if seen and bits:
                 # HTP needs a 16-bit second factor symmetric, and writing it so saves a conversion.
                 symmetric = bits > 8 and any(_products(result, readers))
-                node.output.encoding = seen.encoding(bits, symmetric)
+                node.output.encoding = roomy.get(result) or seen.encoding(bits, symmetric)
+                statistics.encodings[result] = node.output.encoding
             if node.op in CHANNEL_AXES:
                 moments = statistics.moments[statistics.key(original)]
                 self._quantize_layer(node, original, scheme_of(node.origin), moments)
@@ -121,29 +125,6 @@ def narrow_factors(
             result.encoding = statistics.ranges[original.output].encoding(bits)
             nodes.append(Node("Cast", [node.output], [result], origin=node.origin))
     graph.nodes = nodes
-
-
-def _masks(graph: Graph, statistics: Statistics) -> set[Tensor]:
-    """What masks attention scores gets no range: calibration may have seen nothing masked."""
-    scores: set[Tensor] = set()
-    for node in graph.nodes:
-        if node.op == "MatMul" or (
-            node.op in MASK_CARRIERS | {"Tanh"} and not scores.isdisjoint(node.inputs)
-        ):
-            scores.add(node.output)
-    to_softmax: set[Tensor] = set()
-    masks: set[Tensor] = set()
-    for node in reversed(graph.nodes):
-        if node.op == "Softmax" or (node.op in MASK_CARRIERS and node.output in to_softmax):
-            to_softmax.update(node.inputs)
-            if node.output in masks or (node.op == ADD and node.output in scores):
-                masks.update(set(node.inputs) - scores)
-    huge = half.mask_tensors(graph)
-    for tensor in to_softmax.intersection(statistics.ranges):
-        seen = statistics.ranges[tensor]
-        if not isinstance(seen, SoftmaxRange) and (seen.holds_mask or tensor in huge):
-            masks.add(tensor)
-    return masks
 
 
 def _products(tensor: Tensor, readers: dict[Tensor, list[Node]]) -> Iterator[Node | None]:

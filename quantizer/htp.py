@@ -16,12 +16,20 @@ from torchao.quantization.pt2e.quantizer import (
     Quantizer,
 )
 
+from hexport.backend.analysis.values import Trait
 from hexport.backend.frontend import decompose
-from hexport.backend.frontend.program import argument, is_static, results_of
+from hexport.backend.frontend.program import ModuleProgram, argument, is_static, results_of
 from hexport.backend.frontend.registry import Role, aten, lowering_of
 from hexport.backend.frontend.selection import Selector, require_matches
+from hexport.backend.frontend.survey import Survey
 from hexport.backend.socs import Soc, find_soc
-from hexport.quantizer.observers import ActivationObserver, BlockObserver, WeightObserver
+from hexport.quantizer.observers import (
+    ActivationObserver,
+    BlockObserver,
+    OutputObserver,
+    WeightObserver,
+)
+from hexport.quantizer.outputs import precision_to_keep
 from hexport.quantizer.recipe import Recipe
 from hexport.quantizer.schemes import Scheme, require_support
 
@@ -30,8 +38,7 @@ _TRANSPOSED = {aten.conv_transpose1d, aten.conv_transpose2d, aten.conv_transpose
 _MATRIX_PRODUCTS = {aten.matmul, aten.mm, aten.bmm, aten.addmm, aten.baddbmm}
 _SOFTMAXES = {aten.softmax, aten._softmax, aten._safe_softmax}
 _CLAMPS = {aten.relu, aten.relu6, aten.hardtanh}
-_APPLY_MASKS = {aten.add, aten.masked_fill, aten.where}
-_BUILD_MASKS = _APPLY_MASKS | {aten.sub, aten.rsub, aten.mul, aten.cat}
+_JOINS = {aten.cat, aten.concat, aten.concatenate, aten.stack}
 
 
 def _kind(node: Node) -> Any:
@@ -48,63 +55,51 @@ def _is_real(node: Node) -> bool:
     return isinstance(value, torch.Tensor) and value.dtype == torch.float32 and value.numel() > 0
 
 
+def _scores_of(softmax: Node) -> tuple[Node, int] | None:
+    """The node that only this softmax reads, and the axis along which it does."""
+    if _kind(softmax) not in _SOFTMAXES:
+        return None
+    scores: Any = softmax.args[0]
+    while (
+        _role(scores) == Role.MOVE
+        and len(scores.users) == 1
+        and results_of(scores)[0].shape == results_of(scores.args[0])[0].shape
+    ):
+        scores = scores.args[0]
+    return (scores, softmax.args[1]) if len(scores.users) == 1 else None  # type: ignore[return-value]
+
+
 class _Annotator:
     def __init__(self, model: GraphModule, recipe: Recipe, qat: bool) -> None:
         self.recipe, self.qat = recipe, qat
-        self.constants: set[Node] = set()
-        for node in model.graph.nodes:
-            if node.op == "get_attr" or (
-                node.op == "call_function" and self.constants.issuperset(node.all_input_nodes)
-            ):
-                self.constants.add(node)
-        written = (n.args[0] for n in model.graph.nodes if decompose.mutates(n))
-        state = {node for node in written if isinstance(node, Node)}
-        for node in model.graph.nodes:
-            if node in state or not state.isdisjoint(node.all_input_nodes):
-                state.add(node)
-        self.constants -= state
-        self.masks: set[Node] = set()
-        self.softmax_dims: dict[Node, int] = {}
-        for node in model.graph.nodes:
-            if _kind(node) in _SOFTMAXES:
-                self._find_masks(node)
+        program = ModuleProgram(model)
+        self.survey, self.constants = Survey(program), program.constants.keys()
+        self.softmax_dims = dict(filter(None, map(_scores_of, model.graph.nodes)))
+        self.masks = {
+            node for node in model.graph.nodes if self.survey.facts(node).has(Trait.MASK)
+        } - self.softmax_dims.keys()
+        """They are left without a range: calibration may have seen nothing masked."""
+        self.mixed: set[Node] = set()
+        """Outputs that are joined from parts, whose scales may differ, stay in fp16."""
+        for node in filter(self._is_in_tail, model.graph.nodes):
+            if _kind(node) in _JOINS or not self.mixed.isdisjoint(node.all_input_nodes):
+                self.mixed.add(node)
         self.specs: dict[Node, Any] = {}
         """How each node's result is quantized."""
 
-    def _find_masks(self, softmax: Node) -> None:
-        """What is added to attention scores is left without a range, and so is how it is built."""
-        scores: Any = softmax.args[0]
-        while (
-            _role(scores) == Role.MOVE
-            and len(scores.users) == 1
-            and results_of(scores)[0].shape == results_of(scores.args[0])[0].shape
-        ):
-            scores = scores.args[0]
-        if len(scores.users) > 1:
-            return
-        self.softmax_dims[scores] = softmax.args[1]  # type: ignore[assignment]
-        pending = scores.all_input_nodes if _kind(scores) in _APPLY_MASKS else []
-        for node in pending:
-            if self._holds_scores(node):
-                if _kind(node) in _APPLY_MASKS:  # Masked once already.
-                    self.masks.add(node)
-                    pending += node.all_input_nodes
-            elif node not in self.masks and any(map(self._holds_scores, scores.all_input_nodes)):
-                self.masks.add(node)
-                if _kind(node) in _BUILD_MASKS or _role(node) == Role.MOVE:
-                    pending += node.all_input_nodes
-
-    def _holds_scores(self, node: Node) -> bool:
-        if _kind(node) in _BUILD_MASKS | {aten.div, aten.tanh} or _role(node) == Role.MOVE:
-            return any(
-                self._holds_scores(source) for source in node.all_input_nodes if _is_real(source)
-            )
-        return _kind(node) in _MATRIX_PRODUCTS
+    def _is_in_tail(self, node: Node) -> bool:
+        return node.op == "call_function" and not self.survey.feeds_layer(node)
 
     def _activation(self, node: Node, bits: int) -> QuantizationSpec:
         observer: Any = ActivationObserver.with_args(softmax_dim=self.softmax_dims.get(node))
+        is_masked = self.survey.facts(node).has(Trait.MASK)
+        if has_room := self._is_in_tail(node) and not is_masked:
+            proved, scheme = self.survey.facts(node).bounds, self.recipe.scheme_of(node)
+            observer = OutputObserver.with_args(proved=proved, decibels=precision_to_keep(scheme))
+        bits = 16 if self._is_in_tail(node) else bits
         if self.qat:
-            inner = observer if node in self.softmax_dims else MovingAverageMinMaxObserver
+            is_ours = has_room or node in self.softmax_dims
+            inner = observer if is_ours else MovingAverageMinMaxObserver
             observer = FakeQuantize.with_args(observer=inner, eps=1e-9)
         symmetric = bits > 8 and self._is_multiplier(node)
         qscheme = torch.per_tensor_symmetric if symmetric else torch.per_tensor_affine
@@ -170,7 +165,7 @@ class _Annotator:
     def _wants_integers(self, node: Node) -> bool:
         return (
             _role(node) == Role.COMPUTE
-            and node not in self.constants | self.masks
+            and not any(node in left_out for left_out in (self.constants, self.masks, self.mixed))
             and is_static(node)
         )
 

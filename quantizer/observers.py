@@ -5,10 +5,11 @@ from typing import Any
 import torch
 from torchao.quantization.pt2e import ObserverBase
 
+from hexport.backend.analysis.bounds import Bounds
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.ir.encoding import ChannelEncoding, Encoding
 from hexport.quantizer import rounding
-from hexport.quantizer.ranges import Range, SoftmaxRange
+from hexport.quantizer.ranges import OutputRange, Range, SoftmaxRange
 from hexport.quantizer.schemes import Scheme
 
 
@@ -48,9 +49,22 @@ class ActivationObserver(_Observer):
             raise InvalidInputError(
                 "Run the prepared model on calibration data before converting it."
             )
-        symmetric = self.qscheme == torch.per_tensor_symmetric
-        encoding = self.range.encoding(self.quant_max.bit_length(), symmetric)
+        encoding = self.encoding()
         return torch.tensor([encoding.scale]), torch.tensor([encoding.zero_point])
+
+    def encoding(self) -> Encoding:
+        symmetric = self.qscheme == torch.per_tensor_symmetric
+        return self.range.encoding(self.quant_max.bit_length(), symmetric)
+
+
+class OutputObserver(ActivationObserver):
+    def __init__(self, proved: Bounds, decibels: float, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.range = self._output_range = OutputRange()
+        self._room = proved, decibels
+
+    def encoding(self) -> Encoding:
+        return self._output_range.roomy(*self._room)
 
 
 class WeightObserver(_Observer):

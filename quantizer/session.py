@@ -1,27 +1,32 @@
 """Quantizes the plans of `hexport.lower`. It works on the IR, so nothing is traced again."""
 
-from collections.abc import Mapping
+import functools
+import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 
-from hexport.backend.analysis.accuracy import worst_sqnr
-from hexport.backend.compile.simulation import Simulator
+from hexport.backend.analysis.accuracy import combined, worst_sqnr
+from hexport.backend.compile import audit, process
+from hexport.backend.compile.simulation import Emulation, Simulator
 from hexport.backend.ir import reference
-from hexport.backend.ir.graph import Graph
+from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.partitioner.execution import RunPartition, State, run_exactly
 from hexport.partitioner.grouping import Partition
-from hexport.partitioner.plan import Plan, RunPartition
+from hexport.partitioner.judging import Judge, reals_only
+from hexport.partitioner.plan import Plan
 from hexport.quantizer import encoder
-from hexport.quantizer.batches import Batches
+from hexport.quantizer.batches import Batches, Sample
 from hexport.quantizer.equalization import Equalizer
 from hexport.quantizer.integer_io import make_ends_integer
 from hexport.quantizer.recipe import Recipe
 from hexport.quantizer.statistics import Statistics
 
-_FIRST_SAMPLES = 2
-"""How many samples equalization and prediction look at."""
-_BEST_DB = 60.0
+_BEST_SIMULATED_DB = 60.0
 """Past this, the error is that of HTP's own arithmetic, which is not simulated."""
+
+Outputs = list[list[Any]]
 
 
 class Session:
@@ -31,34 +36,43 @@ class Session:
         batches: Mapping[str, Batches],
         per_channel: bool,
         thorough: bool,
+        integer_io: bool,
     ) -> None:
-        self.plans, self.batches, self.thorough = plans, batches, thorough
+        self.plans, self.batches = plans, batches
+        self.thorough, self.integer_io = thorough, integer_io
         self.encoder = encoder.Encoder(per_channel, shares_weights=len(plans) > 1)
         self.statistics: dict[Partition, Statistics] = {}
-        self._expected: list[list[Any]] = []
+        self._expected: Outputs = []
+        self._judges: list[Judge] = []
 
     @property
     def partitions(self) -> list[Partition]:
         return [partition for plan in self.plans.values() for partition in plan.partitions]
 
-    def run(self, run_partition: RunPartition) -> list[list[Any]]:
-        """Each method on its first samples. What one leaves in the buffers, the next finds."""
-        state: dict[int, torch.Tensor] = {}
-        return [
-            plan.run(sample, run_partition, state)
-            for method, plan in self.plans.items()
-            for sample in self.batches[method].kept[:_FIRST_SAMPLES]
-        ]
+    def _trials(self) -> Iterator[tuple[Plan, Sample]]:
+        for method, plan in self.plans.items():
+            yield from ((plan, sample) for sample in self.batches[method].for_prediction)
+
+    def run(self, run_partition: RunPartition) -> Outputs:
+        """Each method on the samples to predict on. What one leaves in the buffers, the next finds."""
+        state: State = {}
+        return [plan.execution.run(x, run_partition, state) for plan, x in self._trials()]
 
     def _equalize(self) -> None:
         equalizers = {part: Equalizer(part.graph) for part in self.partitions}
-        if any(equalizer.links for equalizer in equalizers.values()):
-            self.run(lambda part, inputs: reference.run(part.graph, inputs, equalizers[part]))
+        for method, plan in self.plans.items():
+            has_links = any(equalizers[part].links for part in plan.partitions)
+            for sample in self.batches[method].for_equalizing if has_links else ():
+                plan.execution.run(sample, lambda p, x: reference.run(p.graph, x, equalizers[p]))
         for equalizer in equalizers.values():
             equalizer.apply()
 
-    def _observe(self, part: Partition, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        return reference.run(part.graph, inputs, self.statistics[part])
+    def _observe(
+        self, held_out: bool, part: Partition, inputs: list[torch.Tensor]
+    ) -> list[torch.Tensor]:
+        return reference.run(
+            part.graph, inputs, functools.partial(self.statistics[part].observe, held_out)
+        )
 
     def calibrate(self, equalize: bool) -> None:
         if all(partition in self.statistics for partition in self.partitions):
@@ -66,39 +80,84 @@ class Session:
         # Methods would each scale their shared weights in their own way.
         if equalize and len(self.plans) == 1:
             self._equalize()
-        self.statistics = {part: Statistics(part.graph) for part in self.partitions}
-        state: dict[int, torch.Tensor] = {}
+        self.statistics = {
+            part: Statistics(part, plan.survey, self.thorough, with_room=not self.integer_io)
+            for plan in self.plans.values()
+            for part in plan.partitions
+        }
+        state: State = {}
+        self._expected, self._judges = [], []
         for method, plan in self.plans.items():
-            has_plenty = len(self.batches[method].kept) > 2 * _FIRST_SAMPLES
-            for number, sample in enumerate(self.batches[method]):
-                # Rounding that is fitted to a sample would flatter a prediction from it.
-                held_out = has_plenty and number < _FIRST_SAMPLES
-                for statistics in self.statistics.values():
-                    statistics.with_covariance = self.thorough and not held_out
-                plan.run(sample, self._observe, state)
-        self._expected = self.run(lambda part, x: reference.run(part.graph, x))
+            batches = self.batches[method]
+            for number, sample in enumerate(batches.with_blanks_filled(plan.survey)):
+                observe = functools.partial(self._observe, number < batches.held_out)
+                outputs = plan.execution.run(sample, observe, state)
+                self._expected += [outputs] * (number < len(batches.for_prediction))
+        if state:  # Prediction skips the other samples, so it finds other values in the buffers.
+            self._expected, state = [], {}
+        for plan, sample in self._trials():
+            self._judges.append(Judge(plan.program, sample, state))
+            if len(self._expected) < len(self._judges):
+                self._expected.append(plan.execution.run(sample, run_exactly, state))
 
     def encoded(self, recipe: Recipe, narrow_factors: bool = True) -> dict[Partition, Graph]:
         graphs = {}
         for plan in self.plans.values():
             schemes = {node.name: recipe.scheme_of(node) for node in plan.program.graph.nodes}
+            has_fp16 = process.has_fp16(plan.options.target)
             for part in plan.partitions:
-                graphs[part] = self.encoder.encode(self.statistics[part], schemes.__getitem__)
+                statistics = self.statistics[part]
+                graphs[part] = self.encoder.encode(statistics, schemes.__getitem__, has_fp16)
                 if narrow_factors:
-                    encoder.narrow_factors(graphs[part], self.statistics[part], schemes.__getitem__)
+                    encoder.narrow_factors(graphs[part], statistics, schemes.__getitem__)
         return graphs
 
-    def apply(self, recipe: Recipe, integer_io: bool) -> None:
+    def apply(self, recipe: Recipe) -> None:
         for part, graph in self.encoded(recipe).items():
             part.graph = graph
-        if integer_io:
+        if self.integer_io:
             for plan in self.plans.values():
                 make_ends_integer(plan)
 
+    def _accuracy(self, outputs: Outputs) -> float:
+        reals = worst_sqnr(list(map(reals_only, self._expected)), outputs)
+        if any(isinstance(x, torch.Tensor) for run in self._expected for x in reals_only(run)):
+            return reals
+        runs = zip(self._judges, self._expected, outputs, strict=True)
+        return min(judge.level(expected, found) for judge, expected, found in runs)
+
+    def _unflattered(self) -> float:
+        """What clipping alone would leave, had the held-out samples not widened any range."""
+        limits: dict[Tensor, tuple[float, float]] = {}
+        for statistics in self.statistics.values():
+            for tensor, encoding in statistics.encodings.items():
+                if found := statistics.ranges[tensor].without_held_out(encoding):
+                    limits[tensor] = found
+
+        def step(node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+            first, *others = reference.evaluate(node, inputs)
+            return [first.clamp(*limits[node.output]) if node.output in limits else first, *others]
+
+        if not limits:
+            return math.inf
+        return self._accuracy(
+            self.run(lambda p, x: reference.run(self.statistics[p].graph, x, step))
+        )
+
     def predict(self, finished: Mapping[Partition, Graph]) -> float:
-        """The SQNR of the worst output, over the first samples."""
-        simulators = {
-            part: Simulator(graph, self.statistics[part].graph) for part, graph in finished.items()
-        }
-        outputs = self.run(lambda part, x: simulators[part](x))
-        return min(worst_sqnr(self._expected, outputs), _BEST_DB)
+        """The SQNR of the worst output on the held-out samples, for the graphs last `encoded`.
+
+        Small graphs run on the emulator, and the others in a simulation.
+        """
+        runners: dict[Partition, Any] = {}
+        best = math.inf
+        for plan in self.plans.values():
+            for part in plan.partitions:
+                graph, original = finished[part], self.statistics[part].graph
+                if audit.is_small(graph):
+                    compiled = process.compile_graphs({"forward": graph}, plan.options)
+                    runners[part] = Emulation(graph, original, compiled)
+                else:
+                    runners[part], best = Simulator(graph, original), _BEST_SIMULATED_DB
+        rounded = self._accuracy(self.run(lambda part, x: runners[part](x)))
+        return min(combined(rounded, self._unflattered()), best)

@@ -5,10 +5,14 @@ from collections import defaultdict
 import torch
 import torch.nn.functional as F
 
+from hexport.backend.analysis.values import Trait, Values, before_layers
+from hexport.backend.frontend.survey import Survey
 from hexport.backend.ir import reference
-from hexport.backend.ir.graph import BOOL, FLOAT, Graph, Node, Tensor
+from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir.graph import FLOAT, HALF_MAX, Node, Tensor
 from hexport.backend.ir.kinds import CHANNEL_AXES, CLAMPS, MOVES
-from hexport.quantizer.ranges import Range, SoftmaxRange
+from hexport.partitioner.grouping import Partition
+from hexport.quantizer.ranges import OutputRange, Range, SoftmaxRange
 
 _WIDEST_COVARIANCE = 8192
 
@@ -64,27 +68,60 @@ class Moments:
 
 
 class Statistics:
-    """Pass it to `reference.run` as the step."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.consumers = graph, graph.consumers()
-        self.with_covariance = False
+    def __init__(
+        self, part: Partition, survey: Survey, with_covariance: bool, with_room: bool
+    ) -> None:
+        """`with_room` gives the tensors that no layer follows more than the range that was seen."""
+        self.graph = graph = part.graph
+        self.consumers, self._producers = graph.consumers(), graph.producers()
+        self.with_covariance = with_covariance
+        self.values = Values(
+            graph, dict(zip(graph.inputs, map(survey.facts, part.inputs), strict=True))
+        )
+        inner = [
+            t
+            for t, node in zip(graph.outputs, part.outputs, strict=True)
+            if survey.feeds_layer(node)
+        ]
+        feeding = before_layers(graph, inner)
+        self.tail = [
+            n for n in graph.nodes if with_room and n.origin and feeding.isdisjoint(n.outputs)
+        ]
         self.ranges: dict[Tensor, Range] = {}
+        self.encodings: dict[Tensor, Encoding] = {}
+        """As they were last chosen from the ranges."""
         self.moments: defaultdict[object, Moments] = defaultdict(Moments)
+        tail = set(self.tail)
         for node in graph.nodes:
             result, users = node.output, self.consumers[node.output]
             if result.dtype != FLOAT or result.name or result.encoding:
                 continue
             shares = node.op in MOVES and node.inputs[0].data is None
             is_clamped = len(users) == 1 and users[0].op in CLAMPS and not users[0].delicate
-            if self._feeds_only_softmax(result) and not shares:
+            facts = self.values[result]
+            if (
+                self._feeds_only_softmax(result)
+                and not shares
+                and (facts.has(Trait.MASK) or node not in tail)
+            ):
                 self.ranges[result] = SoftmaxRange()
-            elif not shares and not is_clamped:
-                self.ranges[result] = Range()
-                if (
-                    node.op == "Cast" and node.inputs[0].dtype == BOOL
-                ):  # Even if always false so far.
-                    self.ranges[result].observe(torch.ones(1))
+            elif not shares and not is_clamped and not facts.has(Trait.MASK):
+                self.ranges[result] = OutputRange() if node in tail else Range()
+                # A count can be anything within its bounds, whatever calibration happens to see.
+                if facts.has(Trait.COUNTED) and facts.bounds.size <= HALF_MAX and node not in tail:
+                    self.ranges[result].observe(torch.tensor(facts.bounds[:2]))
+
+    def extremes(self, tensor: Tensor) -> tuple[float, float]:
+        """As calibration saw them, or none where it kept no range."""
+        while (
+            tensor not in self.ranges
+            and (source := self._producers.get(tensor))
+            and source.op in MOVES
+        ):
+            tensor = source.inputs[0]
+        seen = self.ranges.get(tensor)
+        is_plain = seen and not isinstance(seen, SoftmaxRange)
+        return seen.extremes if seen and is_plain else self.values[tensor].bounds[:2]
 
     def _feeds_only_softmax(self, tensor: Tensor) -> bool:
         users = self.consumers[tensor]
@@ -103,11 +140,12 @@ class Statistics:
         """Linear layers that read one tensor share its moments."""
         return layer.inputs[0] if layer.op == "FullyConnected" else layer
 
-    def __call__(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def observe(self, held_out: bool, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        """A step for `reference.run`. Weights are not fitted to a sample that is held out."""
         results = reference.evaluate(node, inputs)
         if node.output in self.ranges:
-            self.ranges[node.output].observe(results[0])
-        if node.op in CHANNEL_AXES and node.inputs[1].data is not None:
+            self.ranges[node.output].observe(results[0], held_out)
+        if node.op in CHANNEL_AXES and node.inputs[1].data is not None and not held_out:
             first = next(n for n in self.consumers[node.inputs[0]] if self.key(n) is self.key(node))
             if first is node:
                 moments = self.moments[self.key(node)]

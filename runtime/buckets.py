@@ -2,13 +2,15 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.ir.graph import Shape
 from hexport.runtime.pte import MethodSpec, TensorSpec
 
 METHOD = "hexport_buckets"
@@ -16,49 +18,69 @@ METHOD = "hexport_buckets"
 _VERSION = 1
 
 
+Axis = tuple[int, int]
+"""A tensor's position among the inputs or the outputs, and one of its axes."""
+
+
+def varying_axes(buckets: Sequence[Sequence[Shape]]) -> dict[tuple[int, ...], list[Axis]]:
+    """The axes that differ between the buckets, by their length in each."""
+    found = defaultdict(list)
+    for position, shapes in enumerate(zip(*buckets, strict=True)):
+        for axis, sizes in enumerate(zip(*shapes, strict=False)):
+            if len(set(sizes)) > 1:
+                found[sizes].append((position, axis))
+    return dict(found)
+
+
 @dataclass(frozen=True)
 class Buckets:
     methods: Sequence[str]
     padding: Sequence[float | None]
-    """What each input may be padded with, at the end of its axes. None forbids it."""
+    """What each input may be padded with, at the end of the axes that vary. None forbids it."""
+    follows: Sequence[Sequence[int]] = ()
+    """Rows of an output, counted from the end, its axis, and the input and axis that it follows.
+
+    Only for those that are as long as several of the inputs' axes, in every bucket.
+    """
+
+    def _varying(
+        self, specs: Mapping[str, MethodSpec], side: str
+    ) -> dict[tuple[int, ...], list[Axis]]:
+        return varying_axes([_shapes(specs[m], getattr(specs[m], side)) for m in self.methods])
 
     def pick(self, specs: Mapping[str, MethodSpec], inputs: Sequence[Any]) -> tuple[str, list[Any]]:
         """The smallest method that the inputs fit, and the inputs padded to its shapes."""
         shapes = {name: _shapes(specs[name], specs[name].inputs) for name in self.methods}
+        varying = [axis for axes in self._varying(specs, "inputs").values() for axis in axes]
+        paddable = {axis for axis in varying if self.padding[axis[0]] is not None}
         for name in sorted(shapes, key=lambda name: sum(map(math.prod, shapes[name]))):
             if len(inputs) != len(shapes[name]):
                 return name, list(inputs)  # The method itself explains.
-            triples = list(zip(inputs, shapes[name], self.padding, strict=True))
-            if all(_fits(*triple) for triple in triples):
-                return name, [_padded(*triple) for triple in triples]
+            if all(_fits(n, x, shapes[name][n], paddable) for n, x in enumerate(inputs)):
+                return name, list(map(_padded, inputs, shapes[name], self.padding))
         given = [list(x.shape) for x in inputs if isinstance(x, torch.Tensor)]
         known = "; ".join(str([list(shape) for shape in each]) for each in shapes.values())
-        hint = "" if any(v is not None for v in self.padding) else " To pad, lower with padding=."
-        raise InvalidInputError(f"No bucket fits the shapes {given}. There are: {known}.{hint}")
+        hint = "To pad, lower with padding=."
+        if any(fill is not None for fill in self.padding):
+            hint = "Only an axis that differs between them is padded."
+        raise InvalidInputError(f"No bucket fits the shapes {given}. There are: {known}. {hint}")
 
     def cropped(
-        self,
-        specs: Mapping[str, MethodSpec],
-        name: str,
-        inputs: Sequence[Any],
-        outputs: Sequence[Any],
+        self, specs: Mapping[str, MethodSpec], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> list[Any]:
         """Cut the padding off each output axis that, in every bucket, is as long as an input's."""
-
-        def axes(side: str) -> list[list[tuple[int, ...]]]:
-            shapes = [_shapes(specs[m], getattr(specs[m], side)) for m in self.methods]
-            return [list(zip(*each, strict=True)) for each in zip(*shapes, strict=True)]
-
-        lengths = {
-            sizes: length
-            for x, each in zip(inputs, axes("inputs"), strict=True)
-            for sizes, length in zip(each, getattr(x, "shape", ()), strict=True)
-            if len(set(sizes)) > 1
-        }
-        return [
-            output[tuple(slice(lengths.get(sizes)) for sizes in each)] if each else output
-            for output, each in zip(outputs, axes("outputs"), strict=True)
-        ]
+        sources, cut = self._varying(specs, "inputs"), list(outputs)
+        told = {(output % len(cut), axis): [(n, a)] for output, axis, n, a in self.follows}
+        for sizes, axes in self._varying(specs, "outputs").items():
+            for output, axis in axes if sizes in sources else ():
+                lengths = {inputs[n].shape[a] for n, a in told.get((output, axis), sources[sizes])}
+                if len(lengths) > 1:
+                    raise InvalidInputError(
+                        f"The file does not say which of the lengths {sorted(lengths)} axis {axis} "
+                        f"of output {output} has. Lower it again, with a bucket where they differ."
+                    )
+                cut[output] = cut[output].narrow(axis, 0, lengths.pop())
+        return cut
 
 
 def _shapes(method: MethodSpec, values: Sequence[int]) -> list[tuple[int, ...]]:
@@ -66,10 +88,13 @@ def _shapes(method: MethodSpec, values: Sequence[int]) -> list[tuple[int, ...]]:
     return [spec.shape if isinstance(spec, TensorSpec) else () for spec in specs]
 
 
-def _fits(x: Any, shape: tuple[int, ...], fill: float | None) -> bool:
-    if not isinstance(x, torch.Tensor) or x.shape == shape:
+def _fits(position: int, x: Any, shape: Shape, paddable: set[Axis]) -> bool:
+    if not isinstance(x, torch.Tensor):
         return True
-    return fill is not None and x.dim() == len(shape) and all(map(int.__le__, x.shape, shape))
+    return x.dim() == len(shape) and all(
+        length == size or (length < size and (position, axis) in paddable)
+        for axis, (length, size) in enumerate(zip(x.shape, shape, strict=True))
+    )
 
 
 def _padded(x: Any, shape: tuple[int, ...], fill: float | None) -> Any:
@@ -81,7 +106,11 @@ def _padded(x: Any, shape: tuple[int, ...], fill: float | None) -> Any:
 
 
 def to_json(tables: Mapping[str, Buckets]) -> str:
-    return json.dumps({"version": _VERSION, "methods": {n: asdict(b) for n, b in tables.items()}})
+    methods = {name: {"methods": b.methods, "padding": b.padding} for name, b in tables.items()}
+    follows = {name: table.follows for name, table in tables.items() if table.follows}
+    return json.dumps(
+        {"version": _VERSION, "methods": methods} | ({"follows": follows} if follows else {})
+    )
 
 
 def read(specs: Mapping[str, MethodSpec]) -> dict[str, Buckets]:
@@ -91,7 +120,11 @@ def read(specs: Mapping[str, MethodSpec]) -> dict[str, Buckets]:
         table = json.loads(specs[METHOD].values[0])
         if table["version"] > _VERSION:
             raise InvalidInputError("The file's buckets are from a newer hexport. Upgrade it.")
-        found = {name: Buckets(**fields) for name, fields in table["methods"].items()}
+        follows = table.get("follows", {})
+        found = {
+            name: Buckets(**fields, follows=follows.get(name, ()))
+            for name, fields in table["methods"].items()
+        }
         if all(len(specs[m].inputs) == len(b.padding) for b in found.values() for m in b.methods):
             return found
     except (json.JSONDecodeError, LookupError, TypeError, AttributeError):

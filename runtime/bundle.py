@@ -32,8 +32,8 @@ class Case:
     """None stands for an output that is not compared."""
 
 
-def score(data: blob.Bytes, case: Case, outputs: Sequence[Any]) -> float:
-    """The worst output's SQNR, with integer outputs read by the file's own scales."""
+def comparable(data: blob.Bytes, case: Case, outputs: Sequence[Any]) -> list[Any]:
+    """One for each that the case expects, with quantized ones read by the file's own scales."""
     real = as_real(outputs, contexts.edge_encodings(case.method, pte.read(data)[case.method])[1])
     # Inputs that were changed in place come first among the outputs.
     real = real[max(len(real) - len(case.expected), 0) :]
@@ -46,7 +46,12 @@ def score(data: blob.Bytes, case: Case, outputs: Sequence[Any]) -> float:
         raise InvalidInputError(
             f"The outputs have the shapes {found}, and those expected {wanted}."
         )
-    return worst_sqnr([case.expected], [real])
+    return real
+
+
+def score(data: blob.Bytes, case: Case, outputs: Sequence[Any]) -> float:
+    """The worst output's SQNR."""
+    return worst_sqnr([case.expected], [comparable(data, case, outputs)])
 
 
 @dataclass(frozen=True)

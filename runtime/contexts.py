@@ -12,7 +12,7 @@ from hexport.backend.formats import blob, files
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir.encoding import AnyEncoding, Encoding
 from hexport.backend.ir.graph import Tensor
-from hexport.backend.qnn.context import describe_blob
+from hexport.backend.qnn.emulator import describe_blob
 from hexport.backend.qnn.system import ContextInfo, GraphInfo
 from hexport.backend.socs import soc_by_id
 from hexport.runtime import pte

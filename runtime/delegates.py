@@ -4,12 +4,15 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats.blob import Bytes
 from hexport.backend.formats.specs import Options
-from hexport.backend.qnn.context import Context, open_blob
+from hexport.backend.ir.encoding import Array
+from hexport.backend.qnn.context import Context
+from hexport.backend.qnn.emulator import EmulatedContext, open_blob
 from hexport.runtime.contexts import QNN, arguments_of, tie
 from hexport.runtime.pte import Delegate, MethodSpec
 
@@ -19,12 +22,17 @@ Run = Callable[[Sequence[torch.Tensor]], None]
 """Takes the delegate's inputs, then the tensors that receive its outputs."""
 
 
+def _memory(tensor: torch.Tensor) -> Array:
+    """Its bytes in the order in which they are stored, which is how a delegate takes them."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+
+
 class Delegates:
     """Owns all that a file's delegates hold."""
 
     def __init__(self, data: Bytes) -> None:
         self._data = data
-        self._contexts: dict[tuple[int, int], Context] = {}
+        self._contexts: dict[tuple[int, int], Context | EmulatedContext] = {}
         self._buffers: list[torch.Tensor] = []
         self._parsed: Any = None
 
@@ -66,7 +74,14 @@ class Delegates:
 
         def run(tensors: Sequence[torch.Tensor]) -> None:
             bound = [tensors[source] if isinstance(source, int) else source for source in sources]
-            context.execute(method, [(tensor.data_ptr(), tensor.nbytes) for tensor in bound])
+            memory = dict(zip(graph.inputs + graph.outputs, map(_memory, bound), strict=True))
+            results = context.run(method, {tensor.name: memory[tensor] for tensor in graph.inputs})
+            for tensor, result in zip(graph.outputs, results, strict=True):
+                if result.nbytes != memory[tensor].nbytes:
+                    raise InvalidInputError(
+                        f"A delegate gives {result.nbytes} bytes, not {memory[tensor].nbytes}."
+                    )
+                memory[tensor][:] = result.ravel().view(np.uint8)
 
         return run
 

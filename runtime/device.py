@@ -173,7 +173,9 @@ class Device:
             raise InvalidInputError(f"There is no method {method!r}. The file has {list(methods)}.")
         table = buckets.read(methods).get(method)
         name, fitted = table.pick(methods, given) if table else (method, given)
-        task = runners.Task(data, methods, name, fitted, 1 + max(iterations, 0))
+        task = runners.Task(
+            pte.for_one_method(data, methods), methods, name, fitted, 1 + max(iterations, 0)
+        )
         check_inputs(task.spec, fitted)
         ends = [task.spec.values[index] for index in (*task.spec.inputs, *task.spec.outputs)]
         if not all(isinstance(end, pte.TensorSpec) and not end.dynamic for end in ends):
@@ -181,7 +183,7 @@ class Device:
         self._require_fit(task)
         result = self._run(task, self._choose_runner(task), max(timeout, 1))
         return (
-            replace(result, outputs=table.cropped(methods, name, given, result.outputs))
+            replace(result, outputs=table.cropped(methods, given, result.outputs))
             if table
             else result
         )

@@ -11,10 +11,7 @@ import torch
 from hexport.backend.errors import HexportError, InvalidInputError
 from hexport.runtime import kernels
 from hexport.runtime.delegates import Delegates
-from hexport.runtime.pte import Indices, MethodSpec, Step, TensorSpec
-
-SHARED_BUFFER = 2
-"""The buffer in which ExecuTorch puts the state that a file's methods share."""
+from hexport.runtime.pte import SHARED_BUFFER, Indices, MethodSpec, Step, TensorSpec
 
 
 def _zeros(size: int) -> torch.Tensor:

@@ -3,7 +3,7 @@
 import functools
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -19,6 +19,14 @@ from hexport.runtime.executor import Executor
 
 CPU_SUFFIX = "_cpu"
 """`forward_cpu` is the copy of `forward` that needs no NPU."""
+NO_COPIES = "hexport_no_cpu_copies"
+"""A constant method, in a file whose own methods are named like such copies."""
+
+
+def _cpu_copies(specs: Mapping[str, pte.MethodSpec]) -> dict[str, str]:
+    twins = {name: name + CPU_SUFFIX for name in specs if name + CPU_SUFFIX in specs}
+    backends = {delegate.backend for twin in twins.values() for delegate in specs[twin].delegates}
+    return {} if NO_COPIES in specs or contexts.QNN in backends else twins
 
 
 class Model:
@@ -28,10 +36,9 @@ class Model:
         self._data, self._specs = data, pte.read(data)
         self._buckets = buckets.read(self._specs)
         self._lock = threading.Lock()
-        copies = {
-            name: name + CPU_SUFFIX for name in self._specs if name + CPU_SUFFIX in self._specs
-        }
-        runnable = [name for name in self._specs if name not in (*copies.values(), buckets.METHOD)]
+        copies = _cpu_copies(self._specs)
+        hidden = *copies.values(), buckets.METHOD, NO_COPIES
+        runnable = [name for name in self._specs if name not in hidden]
         self.methods: list[str] = list(dict.fromkeys([*self._buckets, *runnable]))
         self.on_cpu = False
         """Whether the NPU could not be used, so that the file's CPU copy runs in its place."""
@@ -79,7 +86,7 @@ class Model:
             if name not in self._executors:
                 raise InvalidInputError("This model was closed.")
             outputs = self._executors[name].run(fitted)
-        return table.cropped(self._specs, name, inputs, outputs) if table else outputs
+        return table.cropped(self._specs, inputs, outputs) if table else outputs
 
     def flatten(self, method: str, *inputs: Any, **keywords: Any) -> list[Any]:
         """The inputs as `run_flat` takes them."""

@@ -3,21 +3,27 @@
 import enum
 import math
 import struct
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.formats import checksum
 from hexport.backend.formats.blob import Bytes
 from hexport.backend.formats.flatbuffer import DAMAGE, Table
 
 MAX_WORKING_BYTES = 16 * 2**30
 """The most memory that a method may ask for, for one tensor or for all."""
 
+SHARED_BUFFER = 2
+"""The buffer in which ExecuTorch puts the state that a file's methods share."""
+
 _IDENTIFIER = b"ET12"
 _EXTENDED_HEADER = struct.Struct("<4sIQQ")  # Magic, length, program size, where segments start.
 _DTYPES = {
     0: ("uint8", 1), 1: ("int8", 1), 2: ("int16", 2), 3: ("int32", 4), 4: ("int64", 8),
-    5: ("float16", 2), 6: ("float32", 4), 7: ("float64", 8), 9: ("complex64", 8), 11: ("bool", 1),
+    5: ("float16", 2), 6: ("float32", 4), 7: ("float64", 8), 9: ("complex64", 8), 10: ("complex128", 16),
+    11: ("bool", 1),
     15: ("bfloat16", 2), 27: ("uint16", 2), 28: ("uint32", 4),
 }  # fmt: skip
 
@@ -191,7 +197,7 @@ class _Reader:
 
     def method(self, plan: Table) -> MethodSpec:
         nesting, chains = plan.table(1), self.tables(plan, 5)
-        method = MethodSpec(
+        return MethodSpec(
             [self.value(entry) for entry in self.tables(plan, 2)],
             self.listed(plan, 3),
             self.listed(plan, 4),
@@ -201,8 +207,6 @@ class _Reader:
             self.listed(plan, 8, "int64"),
             (nesting.text(0), nesting.text(1)) if nesting else ("", ""),
         )
-        _check_references(method)
-        return method
 
 
 def _check_references(method: MethodSpec) -> None:
@@ -237,11 +241,44 @@ def read(data: Bytes) -> dict[str, MethodSpec]:
     if not is_pte(data):
         raise InvalidInputError("This is no .pte file: it lacks ExecuTorch's mark, ET12.")
     try:
-        reader = _Reader(memoryview(data))
+        reader = _Reader(checksum.verified(data))
         methods = {plan.text(0): reader.method(plan) for plan in reader.tables(reader.root, 1)}
         _require(bool(methods), "it has no methods")
+        sharing = [
+            m.buffer_sizes for m in methods.values() if len(m.buffer_sizes) == SHARED_BUFFER + 1
+        ]
+        for sizes in sharing:  # See `requiring_shared_state`.
+            sizes[SHARED_BUFFER] = max(each[SHARED_BUFFER] for each in sharing)
+        for method in methods.values():
+            _check_references(method)
     except InvalidInputError:
         raise
     except DAMAGE as error:
         raise InvalidInputError(f"The .pte file is damaged: {error}.") from None
     return methods
+
+
+def _with_state_sizes(data: Bytes, sizes: Mapping[str, int]) -> bytearray:
+    changed = bytearray(checksum.verified(data))
+    for plan in Table(changed).tables(1):
+        if plan.text(0) in sizes:
+            plan.array(8, "int64")[SHARED_BUFFER] = sizes[plan.text(0)]
+    return changed
+
+
+def requiring_shared_state(data: Bytes, followers: Collection[str]) -> Bytes:
+    """Have these methods fail to load unless they are given another method's planned memory.
+
+    They ask for no room for the state. A runtime that shares memory sizes it for the largest need.
+    """
+    return _with_state_sizes(data, dict.fromkeys(followers, 0)) if followers else data
+
+
+def for_one_method(data: Bytes, methods: Mapping[str, MethodSpec]) -> Bytes:
+    """Undo `requiring_shared_state`, for a runner that only ever loads one method."""
+    sizes = {
+        name: method.buffer_sizes[SHARED_BUFFER]
+        for name, method in methods.items()
+        if len(method.buffer_sizes) == SHARED_BUFFER + 1
+    }
+    return _with_state_sizes(data, sizes) if len(sizes) > 1 else data

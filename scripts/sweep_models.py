@@ -138,7 +138,7 @@ def norm(r: Random, x: Tensor) -> Step:
 def unary(r: Random, x: Tensor) -> Step:
     return r.choice([
         torch.abs, torch.atan, torch.ceil, torch.cos, torch.exp, torch.floor, torch.round,
-        torch.sign, torch.sin, torch.isnan, torch.relu, torch.sigmoid, torch.tanh,
+        torch.sign, torch.sin, torch.relu, torch.sigmoid, torch.tanh,
         F.relu6, F.elu, F.gelu, F.hardswish, F.silu, F.leaky_relu, nn.PReLU(x.shape[1]),
         lambda x: (x.abs() + 0.1).log(), lambda x: x.abs().sqrt(), lambda x: (x * x + 1).rsqrt(),
         lambda x: x.abs() ** 1.3,

@@ -114,7 +114,7 @@ def compiled_plan(model, inputs, precision="fp16", soc=SOC, **options):
 
 
 def run_plan(plan, inputs):
-    return plan.run(inputs, lambda part, x: run_finished(part.finished, plan.options, x))
+    return plan.execution.run(inputs, lambda part, x: run_finished(part.finished, plan.options, x))
 
 
 def qnn_ops(plan):

@@ -1,6 +1,7 @@
 """Takes the IR the rest of the way to a context binary, and falls back when that fails."""
 
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -78,6 +79,7 @@ def _attempt(
 
 
 def _despite(setback: str, built: Build) -> Build:
+    warnings.warn(setback, stacklevel=2)
     return replace(built, setbacks=(setback, *built.setbacks))
 
 

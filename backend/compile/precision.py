@@ -9,7 +9,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 
 from hexport.backend.compile import weights
 from hexport.backend.errors import RefusedError, Unsupported
@@ -18,8 +17,6 @@ from hexport.backend.ir.graph import (
     BOOL,
     FLOAT,
     HALF,
-    HALF_MAX,
-    HALF_TINY,
     INT,
     Graph,
     Node,
@@ -34,24 +31,12 @@ from hexport.backend.ir.kinds import (
     PICKS,
     SELECT,
     SUBTRACT,
+    clamp_limits,
 )
-from hexport.backend.ir.reference import as_torch
+from hexport.backend.ir.reference import to_half
 
 Validator = Callable[[Node], str | None]
 Wanted = list[AnyEncoding | None]
-
-
-def to_half(real: Any) -> Any:
-    """Masks become the most negative finite number, and epsilons the smallest positive one."""
-    data = as_torch(real)
-    if data.numel() == 1 and 0 < abs(data.item()) < HALF_TINY:
-        data = data.sign() * HALF_TINY
-    half = data.to(torch.float16, memory_format=torch.contiguous_format)  # Sent with no copy.
-    return half.clamp_(-HALF_MAX, HALF_MAX).numpy()
-
-
-def clamp_bounds(node: Node) -> tuple[float, float]:
-    return node.params.get("min_value", 0.0), node.params.get("max_value", math.inf)
 
 
 def _fixed_encoding(op: str, bits: int) -> Encoding | None:
@@ -69,7 +54,11 @@ def _widened(encoding: Encoding, bits: int, symmetric: bool = False) -> Encoding
 
 class _Assigner:
     def __init__(self, graph: Graph, validate: Validator) -> None:
-        self.validate, self.consumers, self.outputs = validate, graph.consumers(), graph.outputs
+        self.validate, self.consumers, self.outputs = (
+            validate,
+            graph.consumers(),
+            set(graph.outputs),
+        )
         self.nodes: list[Node] = []
         self.made: dict[Tensor, Tensor] = {tensor: tensor for tensor in graph.inputs}
         """Each tensor as its producer wrote it."""
@@ -248,7 +237,7 @@ def _does_clamp(tensor: Tensor, clamp: Node) -> bool:
     """Whether the tensor's encoding can hold nothing that the clamp would change."""
     if not isinstance(tensor.encoding, Encoding):
         return False
-    (low, high), (lowest, highest) = clamp_bounds(clamp), tensor.encoding.range
+    (low, high), (lowest, highest) = clamp_limits(clamp), tensor.encoding.range
     slack = tensor.encoding.scale / 2
     return low - slack <= lowest and highest <= high + slack
 

@@ -1,4 +1,4 @@
-"""Runs a finished graph in PyTorch, rounded as HTP will round it."""
+"""Runs a finished graph on real numbers: on the emulator, or in PyTorch rounded as HTP rounds."""
 
 from collections.abc import Sequence
 
@@ -22,19 +22,42 @@ def rounded(x: torch.Tensor, encoding: Encoding | None) -> torch.Tensor:
     return (x * (1 / encoding.scale)).round_().clamp_(low, high).mul_(encoding.scale)
 
 
-class Simulator:
-    def __init__(self, finished: Graph, original: Graph | None = None) -> None:
+class _InRealNumbers:
+    def __init__(self, finished: Graph, original: Graph | None) -> None:
         """It takes and gives real numbers, except where `original` has integers at its ends."""
         ends = (*original.inputs, *original.outputs) if original else ()
-        integer_ends = {tensor.name for tensor in ends if tensor.dtype != FLOAT}
+        self._integer_ends = {tensor.name for tensor in ends if tensor.dtype != FLOAT}
         self._input_encodings, self._output_encodings = (
-            [tensor.encoding if tensor.name in integer_ends else None for tensor in side]
+            [tensor.encoding if tensor.name in self._integer_ends else None for tensor in side]
             for side in (finished.inputs, finished.outputs)
         )
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        raise NotImplementedError
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return as_stored(self.run(as_real(inputs, self._input_encodings)), self._output_encodings)
+
+
+class Emulation(_InRealNumbers):
+    def __init__(self, finished: Graph, original: Graph, compiled: Compiled) -> None:
+        super().__init__(finished, original)
+        self._finished, self._compiled = finished, compiled
+
+    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        (name,) = self._compiled.info.graphs
+        return run_on_reals(self._finished, self._compiled, name, inputs)[1]
+
+
+class Simulator(_InRealNumbers):
+    def __init__(self, finished: Graph, original: Graph | None = None) -> None:
+        super().__init__(finished, original)
         self.graph = finished.copy()
         self._stored: dict[Tensor, Encoding | None] = {}
         for tensor in self.graph.tensors():
-            if not (tensor.encoding or (tensor.dtype == HALF and tensor.name not in integer_ends)):
+            if not (
+                tensor.encoding or (tensor.dtype == HALF and tensor.name not in self._integer_ends)
+            ):
                 continue
             if tensor.data is None:
                 assert tensor.encoding is None or isinstance(tensor.encoding, Encoding)
@@ -51,9 +74,8 @@ class Simulator:
             first = rounded(first, self._stored[node.output])
         return [first, *others]
 
-    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        reals = as_real(inputs, self._input_encodings)
-        return as_stored(reference.run(self.graph, reals, self.step), self._output_encodings)
+    def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        return reference.run(self.graph, inputs, self.step)
 
 
 def _real(stored: Array, tensor: Tensor) -> torch.Tensor:

@@ -61,6 +61,8 @@ class Options:
     tune: bool = False
     share_weights: bool = False
     """Off by default, because Qualcomm's emulator cannot load such a context."""
+    share_spill_fill: bool = False
+    """Off by default: the stock runtime ties it to the first context that the process loaded."""
     max_context_mb: float = 1024
     compile_timeout: float | None = None
     spill_fill_bytes: int = 0

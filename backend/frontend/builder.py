@@ -69,9 +69,13 @@ class Builder:
         self.used: Collection[int] = ()
         """Which of the node's results are read, if it has several. The others may be None."""
         self.finite: set[Tensor] = set()
-        """The inputs whose examples hold no infinity."""
+        """The masks among the inputs that have not been seen to hold -inf."""
         self.producers: dict[Tensor, Node] = {}
         self._known: dict[Hashable, list[Tensor]] = {}
+
+    def forget(self) -> None:
+        """From here on, reuse no node that has been emitted so far."""
+        self._known.clear()
 
     def value(self, tensor: Tensor) -> Value:
         return Value(self, tensor, Layout.dense(tensor.shape))

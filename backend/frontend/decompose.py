@@ -1,7 +1,7 @@
 """Brings an ATen graph into the vocabulary of the lowerings, without tracing it all again."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,15 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
 from hexport.backend.frontend.ops.shape import cast, reshape
-from hexport.backend.frontend.program import Program, call, is_random, is_static, results_of
+from hexport.backend.frontend.program import (
+    Program,
+    argument,
+    call,
+    is_random,
+    is_static,
+    mutates,
+    results_of,
+)
 from hexport.backend.frontend.registry import LOWERINGS, Role, aten, lowering_of, target_of
 from hexport.backend.frontend.selection import UNIT, unit_of
 
@@ -23,6 +31,13 @@ _DRAW_LIKE = {
 }
 """ExecuTorch has kernels only for the second of each pair."""
 _CHECKS = (aten._assert_tensor_metadata.default, aten._assert_async.msg, aten._assert_async.default)
+_SQUASH = (aten.sigmoid.default, aten.tanh.default)
+_NORMALIZE_ROWS = (
+    aten.softmax.int,
+    aten._softmax.default,
+    aten.log_softmax.int,
+    aten._log_softmax.default,
+)
 _SCOPES = (
     torch.ops.higher_order.wrap_with_set_grad_enabled,
     torch.ops.higher_order.wrap_with_autocast,
@@ -98,11 +113,7 @@ def inline(graph: Graph, wanted: Callable[[Node], bool]) -> bool:
     return changed
 
 
-def mutates(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
-
-
-def _may_alias(node: Node) -> bool:
+def may_alias(node: Node) -> bool:
     if not isinstance(node.target, torch._ops.OpOverload):
         return node.op != "output"
     lowering = lowering_of(node)
@@ -120,9 +131,9 @@ def _functional_twin(node: Node, position: dict[Node, int]) -> Any:
     user, changed = node, node.args[0]
     while isinstance(changed, Node) and changed.op == "call_function":
         others = [other for other in changed.users if other is not user]
-        if any(position[other] > position[node] or _may_alias(other) for other in others):
+        if any(position[other] > position[node] or may_alias(other) for other in others):
             return None
-        if not _may_alias(changed):
+        if not may_alias(changed):
             return twin
         user, changed = changed, changed.args[0]
     return None
@@ -165,15 +176,45 @@ def _cast_indices(graph: Graph) -> None:
             continue
         for lookup in _table_lookups(source):
             with graph.inserting_before(lookup):
-                narrow = graph.call_function(
-                    aten._to_copy.default, (source,), {"dtype": torch.int32}
-                )
-                shaped = graph.call_function(
-                    aten.view.default, (narrow, list(results_of(lookup)[0].shape[:-1]))
-                )
-            for node in (narrow, shaped):
-                node.meta = lookup.meta | {"val": call(node, lambda operand: operand.meta["val"])}
+                narrow = insert(lookup, aten._to_copy.default, source, dtype=torch.int32)
+                shape = list(results_of(lookup)[0].shape[:-1])
+                shaped = insert(lookup, aten.view.default, narrow, shape)
             lookup.update_arg(1, shaped)
+
+
+def insert(like: Node, target: Any, *arguments: Any, **options: Any) -> Node:
+    """A new node at the graph's insertion point, which the report credits to `like`'s line."""
+    node = like.graph.call_function(target, arguments, options)
+    with results_of(like)[0].fake_mode:  # type: ignore[attr-defined]
+        value = call(node, lambda operand: operand.meta["val"])
+    kept = like.meta.keys() & {"nn_module_stack", "stack_trace", "source_fn_stack", UNIT}
+    node.meta = {key: like.meta[key] for key in kept} | {"val": value}
+    return node
+
+
+def scale_across(node: Node, users: Sequence[Node], factor: float) -> tuple[Node, Node]:
+    """Have the users read `node / factor * factor`. Returns those two steps."""
+    with node.graph.inserting_before(min(users)):
+        like = node if node.op == "call_function" else users[0]
+        before = insert(like, aten.mul.Tensor, node, 1 / factor)
+        after = insert(like, aten.mul.Tensor, before, factor)
+    for user in users:
+        user.replace_input_with(node, after)
+    return before, after
+
+
+def _rank_before_squashing(graph: Graph) -> None:
+    """argmax(softmax(x))  =>  argmax(x). Squashed and then rounded, more values would tie."""
+    for node in graph.nodes:
+        while node.target in (aten.argmax.default, aten.argmin.default):
+            source: Any = node.args[0]
+            rank, dim = results_of(source)[0].dim(), argument(node, "dim")
+            along_it = source.target in _NORMALIZE_ROWS and rank and dim is not None
+            if source.target not in _SQUASH and not (
+                along_it and (source.args[1] - dim) % rank == 0
+            ):
+                break
+            node.update_arg(0, source.args[0])
 
 
 def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program:
@@ -197,6 +238,7 @@ def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program
         return Program(functional)
     if cast_indices:
         _cast_indices(graph)
+    _rank_before_squashing(graph)
     program = Program(exported, graph)
     if inline(graph, lambda node: not lowering_of(node) and not program.is_constant(node)):
         program = Program(exported, graph)

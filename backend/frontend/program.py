@@ -23,7 +23,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hexport.backend.errors import LoweringError
 from hexport.backend.frontend import ops  # noqa: F401 - ExecuTorch's own operators come with it
-from hexport.backend.frontend.ops.quantization import DEQUANTIZE, DEQUANTIZE_WEIGHTS
+from hexport.backend.frontend.ops.quantization import DEQUANTIZE, DEQUANTIZE_WEIGHTS, QUANTIZE
 from hexport.backend.frontend.registry import aten, target_of
 
 _UNDEFINED = {
@@ -71,6 +71,10 @@ def is_random(node: Node) -> bool:
         return False
     switches = (argument(node, name) for name in ("train", "training", "dropout_p", "dropout"))
     return all(switch is None or switch for switch in switches)
+
+
+def mutates(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
 def module_of(node: Node) -> tuple[str, ...]:
@@ -188,6 +192,11 @@ class Program:
         return [n for n in nodes if n.op == "call_function" and not self.is_constant(n)]
 
     @property
+    def is_quantized(self) -> bool:
+        """Whether its activations already have ranges, from PT2E."""
+        return any(target_of(node) in QUANTIZE for node in self.operators)
+
+    @property
     def user_inputs(self) -> list[Node]:
         placeholders = self.graph.find_nodes(op="placeholder")
         return [node for node in placeholders if self._specs[node].kind == InputKind.USER_INPUT]
@@ -206,6 +215,15 @@ class Program:
         targets = {n: self._specs[n].target or "" for n in placeholders if n not in self.constants}
         return {
             node: (name, self._state[name]) for node, name in targets.items() if name in self._state
+        }
+
+    def updates(self) -> dict[Node, Node]:
+        """For each buffer that the program changes, the node that gives its new value."""
+        buffers = {name: node for node, (name, _) in self.initial_state().items()}
+        return {
+            buffers[spec.target]: result
+            for spec, result in self.outputs
+            if spec.kind != OutputKind.USER_OUTPUT and spec.target in buffers
         }
 
     def random_outputs(self) -> set[int]:
@@ -296,3 +314,28 @@ def _blank(node: Node) -> Any:
         return torch.zeros(fake.shape, dtype=fake.dtype)
 
     return tree_map_only(torch.Tensor, zeros, node.meta["val"])
+
+
+class ModuleProgram(Program):
+    """The same view of a module that export gave, whose weights are attributes and not inputs."""
+
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        self.graph, self.constants, self.encoded = module.graph, {}, set()
+        changed = {node.args[0] for node in self.graph.nodes if mutates(node)}
+        with torch.no_grad():
+            for node in self.graph.nodes:
+                if node.op == "call_function":
+                    self._fold(node)
+                elif node.op == "get_attr" and node not in changed:
+                    value = operator.attrgetter(str(node.target))(module)
+                    self.constants |= {node: value.detach()} if torch.is_tensor(value) else {}
+
+    @property
+    def user_inputs(self) -> list[Node]:
+        return list(self.graph.find_nodes(op="placeholder"))
+
+    def initial_state(self) -> dict[Node, tuple[str, torch.Tensor]]:
+        return {}
+
+    def updates(self) -> dict[Node, Node]:
+        return {}

@@ -1,9 +1,13 @@
 """Walks FX nodes once, calling each one's lowering, to build a graph in the IR."""
 
+import contextlib
 import math
 import operator
+import traceback
+import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +15,8 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from hexport.backend.errors import RefusedError, Unsupported
+from hexport.backend.analysis.values import OPAQUE
+from hexport.backend.errors import HexportError, RefusedError, Unsupported
 from hexport.backend.frontend import ops  # noqa: F401 - registers the lowerings
 from hexport.backend.frontend.builder import Builder
 from hexport.backend.frontend.layout import Layout, inverse
@@ -166,6 +171,12 @@ def _conformed(value: Value, expected: torch.Tensor) -> Value:
     return value.to(_kind(expected.dtype))
 
 
+def _describe_fault(error: Exception) -> str:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    place = f"{Path(frame.filename).name}:{frame.lineno}"
+    return f"its lowering has a bug ({type(error).__name__} at {place}: {error})"
+
+
 def translate(
     program: Program,
     nodes: Sequence[Node],
@@ -186,8 +197,11 @@ def translate(
             return step(node, *arguments)
         except Unsupported as refusal:
             reason = str(refusal)
+        except (HexportError, MemoryError):
+            raise
         except Exception as error:  # A fault in one lowering must not stop the whole model.
-            reason = f"its lowering failed ({type(error).__name__}: {error})"
+            reason = _describe_fault(error)
+            warnings.warn(f"{node.name} stays on the CPU: {reason}", stacklevel=2)
         reasons.update({culprit.name: reason for culprit in blamed if culprit.name not in reasons})
         return translator.stand_in(node)
 
@@ -206,3 +220,60 @@ def translate(
     graph.nodes = translator.builder.nodes
     graph.prune()
     return graph
+
+
+class _Sketcher(_Translator):
+    """Goes on past any node, since only what the values can be is of interest."""
+
+    def opaque(self, node: Node) -> list[Tensor]:
+        """Stand in for the node, with tensors of which nothing is known."""
+        results = [
+            Value(self.builder, Tensor((math.prod(shape),), _kind(fake.dtype)), Layout.dense(shape))
+            for fake in results_of(node)
+            for shape in [fake.shape if is_static(node) else ()]
+        ]
+        if results:
+            is_one = isinstance(node.meta["val"], torch.Tensor)
+            self.values[node] = results[0] if is_one else results
+        return [value.tensor for value in results]
+
+    def tensor_of(self, node: Node) -> Tensor | None:
+        value = self.values.get(node)
+        return value.tensor if isinstance(value, Value) else None
+
+    def add(self, node: Node) -> None:
+        self.builder.forget()  # Each of two equal nodes must answer for itself.
+        if not objection(self.program, node, edge=False):
+            with contextlib.suppress(Exception):  # `translate` says why.
+                self.lower(node)
+                return
+        sources = list(filter(None, map(self.tensor_of, node.all_input_nodes)))
+        pointwise = torch.Tag.pointwise in getattr(target_of(node), "tags", ())
+        is_view = (lowering := lowering_of(node)) and lowering.role == Role.MOVE
+        if results := self.opaque(node):
+            params = {
+                "pointwise": pointwise or bool(is_view) or target_of(node) in _WHOLE_QUOTIENTS
+            }
+            self.builder.add(IrNode(OPAQUE, sources, results, params, node.name))
+
+
+_WHOLE_QUOTIENTS = {torch.ops.aten.floor_divide.default, torch.ops.aten.div.Tensor_mode}
+
+
+def sketch(program: Program) -> tuple[Graph, dict[Node, Tensor]]:
+    """The whole program as one graph, for analysis only, and the tensor behind each node."""
+    sketcher, graph = _Sketcher(program, edge=False), Graph()
+    for node in program.graph.nodes:
+        if node.op in ("placeholder", "get_attr") and not program.is_constant(node):
+            graph.inputs += sketcher.opaque(node)
+    for node in program.operators:
+        sketcher.add(node)
+    for node in program.graph.output_node().all_input_nodes:
+        if (tensor := sketcher.tensor_of(node)) and node.op == "call_function":
+            graph.outputs.append(Tensor(tensor.shape, tensor.dtype, name=node.name))
+            sketcher.builder.add(IrNode("Cast", [tensor], graph.outputs[-1:], origin=node.name))
+    graph.nodes = sketcher.builder.nodes
+    graph.prune()
+    tensors = {node: sketcher.tensor_of(node) for node in sketcher.values}
+    live = set(graph.tensors())
+    return graph, {node: tensor for node, tensor in tensors.items() if tensor in live}

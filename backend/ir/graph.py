@@ -33,6 +33,8 @@ class Tensor:
     data: Array | None = field(default=None, repr=False)
     name: str = ""
     """Set on a graph's inputs and outputs only."""
+    limits: tuple[float, float] | None = None
+    """Bounds that the lowering knows, and that its steps would not prove."""
 
     @classmethod
     def of(cls, data: Array, encoding: AnyEncoding | None = None) -> "Tensor":

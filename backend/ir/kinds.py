@@ -1,5 +1,9 @@
 """Families of QNN operators that the passes treat alike."""
 
+import math
+
+from hexport.backend.ir.graph import Node, Tensor
+
 
 def _elementwise(names: str) -> frozenset[str]:
     return frozenset(f"ElementWise{name}" for name in names.split())
@@ -65,3 +69,28 @@ CHANNEL_AXES = {
     "Conv3d": (3, 4),
 }
 """The layers that take weights and a bias, and the weights' input and output channel axes."""
+
+LAYERS = NORMS | {*CHANNEL_AXES, "MatMul"}
+ACTIVATIONS = frozenset({"Elu", "Gelu", "HardSwish", "Prelu", "Relu", "Sigmoid", "Tanh"})
+RANKINGS = frozenset({"Argmax", "Argmin", "TopK"})
+ARITHMETIC = ELEMENTWISE | MOVES | PICKS | {"CumulativeSum", "ReduceMean", "ReduceSum"}
+"""Each does a step or so for an element, so the CPU can take it over."""
+SATURATING = CLAMPS | _elementwise("Atan Maximum Minimum Sign") | {"Sigmoid", "Tanh"}
+SWALLOW_MASKS = (
+    COMPARISONS
+    | CLAMPS
+    | RANKINGS
+    | _elementwise("Exp Maximum Minimum")
+    | {"Softmax", "Sigmoid", "Tanh", "ReduceMax", "ReduceMin", "PoolMax2d"}
+)
+"""To these, one very negative number is as good as another."""
+
+
+def data_operands(node: Node) -> list[Tensor]:
+    """The inputs that the result is made of, without indices and conditions."""
+    skipped = 1 if node.op in INDEXED else 0 if node.op == SELECT else None
+    return [tensor for position, tensor in enumerate(node.inputs) if position != skipped]
+
+
+def clamp_limits(node: Node) -> tuple[float, float]:
+    return node.params.get("min_value", 0.0), node.params.get("max_value", math.inf)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from hexport.backend.ir.encoding import Array
-from hexport.backend.ir.graph import FLOAT, Graph, Node, Tensor
+from hexport.backend.ir.graph import FLOAT, HALF_MAX, HALF_TINY, Graph, Node, Tensor
 from hexport.backend.ir.kinds import CONVERSIONS
 
 Kernel = Callable[..., Any]
@@ -24,6 +24,17 @@ def as_torch(data: Array) -> torch.Tensor:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UserWarning)
         return torch.from_numpy(data)
+
+
+def to_half(real: Array) -> Array:
+    """Masks become the most negative finite number, and epsilons the smallest positive one."""
+    data = as_torch(real)
+    if data.numel() == 1 and 0 < abs(data.item()) < HALF_TINY:
+        data = data.sign() * HALF_TINY
+    half = data.to(
+        torch.float16, memory_format=torch.contiguous_format, copy=True
+    )  # Sent as it is.
+    return half.clamp_(-HALF_MAX, HALF_MAX).numpy()
 
 
 def torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
@@ -150,8 +161,6 @@ KERNELS: dict[str, Kernel] = {f"ElementWise{name}": f for name, f in _ELEMENTWIS
         x.movedim(-1, 1), group, gain, bias, epsilon
     ).movedim(1, -1),
     "HardSwish": F.hardswish,
-    "IsInf": torch.isinf,
-    "IsNan": torch.isnan,
     "LayerNorm": lambda x, gain, bias, axes, epsilon: F.layer_norm(
         x, gain.shape, gain, bias, epsilon
     ),

@@ -9,6 +9,7 @@ from hexport.backend.passes import (
     masks,
     patterns,
     pixels,
+    statistics,
     tiling,
     windows,
 )
@@ -17,13 +18,17 @@ from hexport.backend.passes.tuning import Tuning as Tuning
 from hexport.backend.passes.tuning import alternatives as alternatives
 
 
-def simplify(graph: Graph) -> None:
-    """Say the same in fewer operators. This comes before any range is measured."""
+def simplify(graph: Graph, in_fp16: bool) -> None:
+    """Say the same in fewer and safer operators. This comes before any range is measured."""
     for rule in (
         cleanup.absorb_encoding,
         patterns.recognize_activations(),
+        statistics.mean_by_constant,  # These two give a norm the form that is recognized.
+        statistics.centre_first,
         patterns.recognize_norm,
-        patterns.recognize_length,
+        statistics.normalize_in_units,  # The largest pattern first.
+        statistics.roots_in_units,
+        *([statistics.mean_squares_in_units, statistics.mean_by_count] if in_fp16 else []),
         masks.add_mask,
         masks.zero_rows_after_product,
         folding.split_layer,  # Before the folds, which need a layer to have one reader.
@@ -48,5 +53,6 @@ def legalize(graph: Graph) -> None:
     apply(graph, windows.pad_depth)
     apply(graph, joins.fold_long_joins)
     apply(graph, joins.gather_by_height)
+    apply(graph, domains.precise_sigmoids(graph))
     apply(graph, domains.within_domain)
     apply(graph, domains.norm_as_rows)

@@ -6,11 +6,12 @@ by several percent near zero.
 
 import math
 
+from hexport.backend.analysis.values import before_layers
 from hexport.backend.frontend.value import Value
 from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import FLOAT, HALF_MAX, HALF_TINY, Node
+from hexport.backend.ir.graph import FLOAT, HALF_MAX, HALF_TINY, Graph, Node
 from hexport.backend.ir.kinds import DIVIDE, PERIODIC
-from hexport.backend.passes.engine import Rewriter
+from hexport.backend.passes.engine import Rewriter, Rule
 
 _BOUNDS = {
     "ElementWiseExp": (-18.0, 11.08),
@@ -27,6 +28,27 @@ def _tanh(g: Rewriter, x: Value) -> Value:
     square = near * near
     series = near + near * (square * (square * (square * -0.0261 + 0.1179) - 0.3304))
     return g.where(square < 1.0, series, x.apply("Tanh"))
+
+
+def precise_sigmoids(graph: Graph) -> Rule:
+    """HTP's fp16 sigmoid is off by 6e-4. A gate can bear that, and a small probability cannot."""
+    feeding = before_layers(graph)
+
+    def rule(g: Rewriter, node: Node) -> Value | None:
+        if node.op != "Sigmoid" or (node.output.encoding and not node.delicate):
+            return None
+        readers = g.readers[node.output]
+        is_swish = all(node.inputs[0] in reader.inputs for reader in readers)
+        is_magnified = any(reader.op in ("ElementWiseLog", DIVIDE) for reader in readers)
+        if not is_magnified and (node.output in feeding or is_swish):
+            return None
+        x, g.delicate = g.value(node.inputs[0]), True
+        odds = (-x.apply("ElementWiseAbs")).apply("ElementWiseExp")
+        result = g.where(x < 0, odds, 1.0) / (odds + 1)
+        result.tensor.encoding = node.output.encoding
+        return result
+
+    return rule
 
 
 def within_domain(g: Rewriter, node: Node) -> Value | None:

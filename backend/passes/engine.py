@@ -1,5 +1,6 @@
 """Applies one rule to every node of a graph."""
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,11 @@ class Rewriter(Builder):
         super().__init__()
         self.graph = graph
         self.uses = Counter(tensor for node in graph.nodes for tensor in set(node.inputs))
+
+    @functools.cached_property
+    def readers(self) -> dict[Tensor, list[Node]]:
+        """As they were when first asked for."""
+        return self.graph.consumers()
 
     def add(self, node: Node) -> None:
         """Moved elements keep their encoding. That is written down, for the rules to see."""
@@ -65,11 +71,11 @@ Rule = Callable[[Rewriter, Node], Tensor | Value | None]
 
 
 def apply(graph: Graph, rule: Rule) -> None:
-    g, replaced = Rewriter(graph), dict[Tensor, Tensor]()
+    g, replaced, outputs = Rewriter(graph), dict[Tensor, Tensor](), set(graph.outputs)
     for node in graph.nodes:
         node.inputs = [replaced.get(tensor, tensor) for tensor in node.inputs]
         g.origin, g.delicate = node.origin, node.delicate
-        result = None if node.output in graph.outputs else rule(g, node)
+        result = None if node.output in outputs else rule(g, node)
         if isinstance(result, Value):
             result = result.reshape(*node.output.shape).stored()
         if result is None:

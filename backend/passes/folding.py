@@ -135,8 +135,8 @@ def split_layer(g: Rewriter, node: Node) -> Tensor | None:
     layer = node.op == "StridedSlice" and g.producer(node.inputs[0], "FullyConnected")
     if not layer or node.output.shape[:-1] != layer.output.shape[:-1]:
         return None
-    readers = [other for other in g.graph.nodes if layer.output in other.inputs]
-    if any(other.op != node.op for other in readers):
+    readers = g.readers[layer.output]
+    if not readers or any(other.op != node.op for other in readers):
         return None
     if sum(other.output.size for other in readers) > layer.output.size:
         return None

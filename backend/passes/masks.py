@@ -7,6 +7,9 @@ from hexport.backend.ir.graph import Node, Tensor
 from hexport.backend.ir.kinds import ADD, SELECT
 from hexport.backend.passes.engine import Rewriter
 
+_ABSORBS_SCORES = 1e8
+"""Added to a milder fill, a score would still count in a row that is masked throughout."""
+
 
 def _filler(g: Rewriter, select: Node) -> tuple[float, Value, Tensor] | None:
     """For a select with one constant side: the constant, where it goes, and the other side."""
@@ -23,7 +26,7 @@ def add_mask(g: Rewriter, node: Node) -> Tensor | None:
     """softmax(where(hidden, -inf, scores))  =>  softmax(scores + where(hidden, -inf, 0))"""
     select = node.op == "Softmax" and g.sole_producer(node.inputs[0], SELECT)
     found = select and _filler(g, select)
-    if not select or not found or found[0] > -1e8:  # A milder fill would not absorb the scores.
+    if not select or not found or found[0] > -_ABSORBS_SCORES:
         return None
     fill, hidden, scores = found
     mask = g.where(hidden, fill, 0.0).stored()

@@ -3,13 +3,11 @@
 The whole operator is faster, and its steps (a cube, a square) would overflow fp16.
 """
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from hexport.backend.frontend.ops.reduction import vector_norm
 from hexport.backend.frontend.value import Value
 from hexport.backend.ir import reference
 from hexport.backend.ir.graph import FLOAT, Node, Tensor
@@ -91,18 +89,3 @@ def recognize_norm(g: Rewriter, node: Node) -> Value | None:
 
 
 _ROOTS = {MULTIPLY: "ElementWiseRsqrt", DIVIDE: "ElementWiseSquareRoot"}
-
-
-def recognize_length(g: Rewriter, node: Node) -> Value | None:
-    """sqrt(sum(x * x))  =>  the vector norm, which divides by the largest element first."""
-    total = node.op == "ElementWiseSquareRoot" and g.producer(
-        g.view(node.inputs[0]).tensor, "ReduceSum"
-    )
-    squares = total and g.view(total.inputs[0])
-    square = squares and g.producer(squares.tensor, MULTIPLY)
-    if not total or not squares or not square or square.inputs[0] is not square.inputs[1]:
-        return None
-    if node.delicate or node.output.encoding or not g.view(node.inputs[0]).layout.is_dense:
-        return None
-    g.delicate = True
-    return vector_norm(g, replace(squares, tensor=square.inputs[0]), 2, total.params["axes"], True)

@@ -18,7 +18,7 @@ def read_bytes_directly(g: Rewriter, node: Node) -> Tensor | None:
         return None
     entry = g.sole_producer(node.inputs[0], "Cast")
     source = entry.inputs[0] if entry else None
-    if not source or source not in g.graph.inputs or source.dtype != np.uint8 or source.encoding:
+    if not source or not source.name or source.dtype != np.uint8 or source.encoding:
         return None
     source.encoding = _BYTES
     return g.emit("Cast", [source], node.output.shape, FLOAT, _BYTES)

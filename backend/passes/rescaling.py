@@ -1,84 +1,168 @@
-"""Keeps large activations within fp16 by carrying them divided by a power of two."""
+"""Keeps activations within fp16 by carrying them divided by a power of four."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
+from networkx.utils import UnionFind
 
+from hexport.backend.analysis.trials import SMALLEST_PRECISE
+from hexport.backend.ir import kinds
 from hexport.backend.ir.graph import FLOAT, HALF_MAX, Graph, Node, Tensor
-from hexport.backend.ir.kinds import ADD, CHANNEL_AXES, MOVES, MULTIPLY, NORMS, SUBTRACT
-from hexport.backend.passes import folding
-from hexport.backend.passes.engine import apply
+from hexport.backend.passes.folding import scaled
 
-_HEADROOM = 4
-_PROPORTIONAL = MOVES | {
-    ADD, SUBTRACT, "Concat", "Relu", "ReduceSum", "ReduceMean", "PoolAvg2d",
-    "ElementWiseMaximum", "ElementWiseMinimum",
-}  # fmt: skip
-"""Halving all their real inputs halves the result."""
-
-
-def _reals(node: Node) -> list[Tensor]:
-    return [t for t in (*node.inputs, *node.outputs) if t.dtype == FLOAT and t.data is None]
-
-
-def _region(graph: Graph, seeds: set[Tensor]) -> set[Tensor]:
-    """All that must share a scale with the seeds."""
-    region, size = set(seeds), 0
-    while size < len(region):
-        size = len(region)
-        for node in (*graph.nodes, *reversed(graph.nodes)):
-            if node.op in _PROPORTIONAL and not region.isdisjoint(_reals(node)):
-                region.update(_reals(node))
-    return region
+_PROPORTIONAL = (
+    kinds.MOVES
+    | kinds.PICKS
+    | kinds.CLAMPS
+    | {kinds.ADD, kinds.SUBTRACT, "ElementWiseAbs", "Prelu"}
+    | {"CumulativeSum", "PoolAvg2d", "ReduceMean", "ReduceSum", "ResizeBilinear"}
+)
+"""Halving all their real operands halves the result."""
+_DEGREES: dict[str, tuple[float, ...]] = {
+    kinds.MULTIPLY: (1, 1),
+    kinds.DIVIDE: (1, -1),
+    "MatMul": (1, 1),
+    "ElementWiseSquareRoot": (0.5,),
+    "ElementWiseRsqrt": (-0.5,),
+}
+"""The power to which each operand's scale reaches the result."""
+_ABSORB = {*kinds.CHANNEL_AXES, *kinds.NORMS, "Softmax", "Argmax", "Argmin"}
+_RAISED_PEAK = 1024
+"""Values that are too small are brought up to about this."""
 
 
-def rescale(graph: Graph, peaks: dict[Tensor, float]) -> bool:
-    """Scale down where a layer or a product writes, and back up where a layer or a norm reads."""
-    limit = HALF_MAX / _HEADROOM
-    seeds = {tensor for tensor, peak in peaks.items() if limit < peak < math.inf}
-    if not seeds:
-        return False
-    region, factor = (
-        _region(graph, seeds),
-        2.0 ** math.ceil(math.log2(max(map(peaks.__getitem__, seeds)) / limit)),
-    )
-    for node in graph.nodes:
-        if node.op not in _PROPORTIONAL:
-            read = (peaks.get(tensor, 0) for tensor in node.inputs if tensor in region)
-            if node.op not in (*CHANNEL_AXES, *NORMS) and max(read, default=0) > HALF_MAX:
-                return False
-            if node.op not in (*CHANNEL_AXES, MULTIPLY) and peaks.get(node.output, 0) > HALF_MAX:
-                return False
-    if any(tensor.encoding or tensor.name for tensor in region):
-        return False
-    nodes: list[Node] = []
+def is_movable(node: Node) -> bool:
+    """Whether it is arithmetic, and not a layer or an activation."""
+    return node.op in kinds.ARITHMETIC - kinds.ACTIVATIONS - {"PoolMax2d"}
 
-    def times(tensor: Tensor, ratio: float, like: Node, result: Tensor | None = None) -> Tensor:
-        if tensor.data is not None:
-            return Tensor.of(tensor.data * np.float32(ratio))
-        operands = [tensor, Tensor.of(np.full([1] * len(tensor.shape), ratio, FLOAT))]
-        nodes.append(Node(MULTIPLY, operands, [result or Tensor(tensor.shape)], {}, like.origin))
-        return nodes[-1].output
 
-    for node in graph.nodes:
-        result = node.output
+def _scaled_alike(node: Node) -> list[Tensor]:
+    operands = node.inputs[:1] if node.op == "Prelu" else node.inputs
+    return [tensor for tensor in (*operands, *node.outputs) if tensor.dtype == FLOAT]
+
+
+def _adapts(node: Node) -> bool:
+    """Whether it can read and write any scale, with no value at its true size on the way."""
+    has_weights = all(tensor.data is not None for tensor in node.inputs[1:])
+    return node.op in _PROPORTIONAL or node.op in _DEGREES or (node.op in _ABSORB and has_weights)
+
+
+def _regions(graph: Graph, seeds: set[Tensor]) -> list[set[Tensor]]:
+    """For each seed, all that must share its scale."""
+    groups = UnionFind(seed for seed in seeds if seed.data is None)
+    for node in graph.nodes if seeds else ():
         if node.op in _PROPORTIONAL:
-            if not region.isdisjoint(_reals(node)):
-                scaled = (t.data is not None and t.dtype == FLOAT for t in node.inputs)
-                node.inputs = [
-                    times(t, 1 / factor, node) if s else t
-                    for t, s in zip(node.inputs, scaled, strict=True)
-                ]
-            nodes.append(node)
+            groups.union(*(tensor for tensor in _scaled_alike(node) if tensor.data is None))
+    ends = {*graph.inputs, *graph.outputs}
+    found = (region for region in groups.to_sets() if not region.isdisjoint(seeds))
+    return [region for region in found if region.isdisjoint(ends)]
+
+
+def choose(
+    graph: Graph,
+    seeds: set[Tensor],
+    peaks: Mapping[Tensor, float],
+    wanted: Mapping[Tensor, float],
+) -> tuple[dict[Tensor, float], dict[Tensor, float]]:
+    """What to divide tensors by, so that each seed fits with the room that is `wanted`.
+
+    Then the same for the graph's ends, where a layer can be saved only by scaling on the CPU.
+    """
+    factors, ends = dict[Tensor, float](), dict[Tensor, float]()
+    producers, consumers = graph.producers(), graph.consumers()
+    for region in _regions(graph, seeds):
+        top = max(wanted.get(tensor, 0) for tensor in region)
+        if not 0 < top < math.inf or any(tensor.encoding for tensor in region):
             continue
-        node.inputs = [times(t, factor, node) if t in region else t for t in node.inputs]
-        if result in region and node.op == MULTIPLY:
-            node.inputs[1] = times(node.inputs[1], 1 / factor, node)
-        nodes.append(node)
-        if result in region and node.op != MULTIPLY:
-            node.outputs[0] = Tensor(result.shape)
-            times(node.output, 1 / factor, node, result)
-    graph.nodes = nodes
-    apply(graph, folding.fold_scale_forward)
-    apply(graph, folding.fold_into_layer)
-    return True
+        factor = 4.0 ** math.ceil(math.log(top / (HALF_MAX if top > HALF_MAX else _RAISED_PEAK), 4))
+        around = [(t, node) for t in region for node in (producers[t], *consumers[t])]
+        stuck = [
+            node
+            for tensor, node in around
+            if not _adapts(node) and not _fits(peaks.get(tensor, 1), factor)
+            if not (factor > 1 and node.op in ("Sigmoid", "Tanh"))
+        ]
+        at_ends = [t for node in stuck for t in (node.inputs[0], node.output) if t.name]
+        if factor == 1 or (factor > 1 and top <= HALF_MAX) or len(at_ends) < len(stuck):
+            continue
+        if not stuck:
+            factors |= dict.fromkeys(region, factor)
+        elif not all(is_movable(node) for _, node in around):
+            ends |= dict.fromkeys(at_ends, factor)
+    return factors, ends
+
+
+def _fits(peak: float, factor: float) -> bool:
+    return peak <= HALF_MAX if factor > 1 else peak >= SMALLEST_PRECISE * 512
+
+
+class _Rescaler:
+    def __init__(self, factors: Mapping[Tensor, float]) -> None:
+        self.factors, self.nodes = factors, list[Node]()
+
+    def times(self, x: Tensor, ratio: float, like: Node, result: Tensor | None = None) -> Tensor:
+        if x.data is not None:
+            with np.errstate(over="ignore"):  # A mask may become -inf.
+                return x if ratio == 1 else scaled(x, 0, np.full(x.shape[0], ratio))
+        if ratio == 1 and not result:
+            return x
+        step = min(max(ratio, SMALLEST_PRECISE), 1 / SMALLEST_PRECISE)  # It too must fit.
+        factor = Tensor.of(np.full([1] * len(x.shape), step, FLOAT))
+        written = result if result and step == ratio else Tensor(x.shape)
+        self.nodes.append(
+            Node(kinds.MULTIPLY, [x, factor], [written], {}, like.origin, like.delicate)
+        )
+        return written if step == ratio else self.times(written, ratio / step, like, result)
+
+    def add(self, node: Node) -> None:
+        read = [self.factors.get(tensor, 1.0) for tensor in node.inputs]
+        written, excess = self.factors.get(node.output, 1.0), 1.0
+        if set(read) == {written} == {1}:
+            pass
+        elif node.op in _PROPORTIONAL:
+            self._scale_constants(node, 1 / written)
+        elif node.op in _DEGREES:
+            degrees = _DEGREES[node.op]
+            excess = math.prod(map(pow, read, degrees)) / written
+            last = len(degrees) - 1 if node.inputs[-1].data is not None else 0
+            if excess < 1 or node.inputs[last].data is not None:
+                ratio = excess ** (1 / degrees[last])
+                node.inputs[last], excess = self.times(node.inputs[last], ratio, node), 1
+        elif _adapts(node):
+            excess = self._absorb(node, read[0], written)
+        else:
+            node.inputs = [self.times(t, f, node) for t, f in zip(node.inputs, read, strict=True)]
+            excess = 1 / written
+        self.nodes.append(node)
+        if excess != 1:
+            result, node.outputs[0] = node.output, Tensor(node.output.shape)
+            self.times(node.output, excess, node, result)
+
+    def _scale_constants(self, node: Node, ratio: float) -> None:
+        constants = {tensor for tensor in _scaled_alike(node) if tensor.data is not None}
+        node.inputs = [self.times(t, ratio, node) if t in constants else t for t in node.inputs]
+        for limit in node.params.keys() & {"min_value", "max_value"}:
+            node.params[limit] *= ratio
+
+    def _absorb(self, node: Node, read: float, written: float) -> float:
+        """Fold the scales into the node. Returns what its result is still to be multiplied by."""
+        if node.op == "Softmax":
+            node.params["beta"] = node.params.get("beta", 1.0) * read
+        if node.op in kinds.NORMS:
+            node.params["epsilon"] /= read**2
+        if node.op not in kinds.LAYERS:
+            return 1 / written
+        gain = (1 if node.op in kinds.NORMS else read) / written
+        node.inputs[1:] = (
+            self.times(node.inputs[1], gain, node),
+            self.times(node.inputs[2], 1 / written, node),
+        )
+        return 1
+
+
+def apply(graph: Graph, factors: Mapping[Tensor, float]) -> None:
+    rescaler = _Rescaler(factors)
+    for node in graph.nodes:
+        rescaler.add(node)
+    graph.nodes = rescaler.nodes

@@ -88,7 +88,7 @@ typedef struct {
 Status QnnInterface_getProviders(Provider ***, u32 *);
 Status QnnSystemInterface_getProviders(SystemProvider ***, u32 *);
 int vsnprintf(char *, size_t, const char *, void *);
-int fflush(void *);
+int mallopt(int, int);
 int malloc_trim(size_t);
 """)
 

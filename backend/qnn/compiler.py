@@ -139,7 +139,7 @@ def compile_context(
         library.call("get_binary", context, ffi.from_buffer(binary), len(binary), size)
         del binary[size[0] :]
     finally:
-        library.call("free_context", context, ffi.NULL)
+        library.free_context(context)
     info = describe(binary)
     for name, graph in graphs.items():
         # The stock runtime hands out results in the binary's order, whatever their names.

@@ -1,9 +1,9 @@
-"""Runs a context binary: on the emulator on x86-64, on the NPU on Snapdragon Linux."""
+"""Runs a context binary in this process: on the emulator on x86-64, or else on the NPU."""
 
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats import blob
 from hexport.backend.ir.encoding import Array
-from hexport.backend.qnn import power, worker
+from hexport.backend.qnn import power
 from hexport.backend.qnn.abi import Role, ffi
 from hexport.backend.qnn.library import htp, is_emulated, is_newer
 from hexport.backend.qnn.marshal import Marshaller
@@ -27,7 +27,7 @@ def _device(soc: Soc | None) -> Any:
 def _free(handle: Any, binary: Any) -> None:
     """`binary` is only held until now, in case QNN still points into it."""
     with htp().lock:
-        htp().call("free_context", handle, ffi.NULL)
+        htp().free_context(handle)
 
 
 class _LoadedGraph:
@@ -68,51 +68,23 @@ class Context:
             if not emulated:
                 resources.enter_context(power.vote(performance_mode))
 
-    def execute(self, name: str, buffers: Sequence[tuple[int, int]]) -> None:
-        """`buffers` are the address and size of each input, then each output, in binary order."""
-        graph, library = self._graphs[name], htp()
+    def run(self, name: str, inputs: Mapping[str, Array]) -> list[Array]:
+        """The inputs may be of any shape and type that has the right bytes."""
+        info, graph, library = self.info.graphs[name], self._graphs[name], htp()
+        arrays = [np.ascontiguousarray(inputs[tensor.name]) for tensor in info.inputs]
+        outputs = [np.empty(tensor.shape, tensor.dtype) for tensor in info.outputs]
         with library.lock:
             if not self.close.alive:
                 raise InvalidInputError("This model was closed.")
-            for struct, (address, size) in zip(graph.structs, buffers, strict=True):
-                if struct.size != size:
-                    raise InvalidInputError(f"A delegate needs {struct.size} bytes, not {size}.")
-                struct.data = ffi.cast("void *", address)
-            arrays = graph.inputs, len(graph.inputs), graph.outputs, len(graph.outputs)
-            library.call("execute", graph.handle, *arrays, ffi.NULL, ffi.NULL)
-
-    def run(self, name: str, inputs: Mapping[str, Array]) -> list[Array]:
-        info = self.info.graphs[name]
-        arrays = [np.ascontiguousarray(inputs[tensor.name]) for tensor in info.inputs]
-        outputs = [np.empty(tensor.shape, tensor.dtype) for tensor in info.outputs]
-        self.execute(name, [(array.ctypes.data, array.nbytes) for array in arrays + outputs])
+            for struct, array in zip(graph.structs, arrays + outputs, strict=True):
+                if struct.size != array.nbytes:
+                    raise InvalidInputError(
+                        f"A delegate needs {struct.size} bytes, not {array.nbytes}."
+                    )
+                struct.data = ffi.cast("void *", array.ctypes.data)
+            ends = graph.inputs, len(graph.inputs), graph.outputs, len(graph.outputs)
+            library.call("execute", graph.handle, *ends, ffi.NULL, ffi.NULL)
         return outputs
-
-
-def _load_and_describe(binary: bytes) -> ContextInfo:
-    context = Context(binary)
-    context.close()
-    return context.info
-
-
-def _in_child(function: Callable[[bytes], ContextInfo], binary: blob.Bytes) -> ContextInfo:
-    try:
-        return worker.call(function, bytes(binary))
-    except worker.WorkerDiedError as error:
-        raise InvalidInputError(f"A context binary is damaged: {error}.") from None
-
-
-def describe_blob(data: blob.Bytes) -> ContextInfo:
-    """Bytes with no checksum are read in the child, where damage can do no harm."""
-    binary = blob.unwrap(data)
-    return describe(binary) if blob.has_checksum(data) else _in_child(describe, binary)
-
-
-def open_blob(data: blob.Bytes, performance_mode: str = "default") -> Context:
-    binary = blob.unwrap(data)
-    if not blob.has_checksum(data):
-        _in_child(_load_and_describe, binary)
-    return Context(binary, performance_mode)
 
 
 def run_once(binary: blob.Bytes, name: str, inputs: Mapping[str, Array]) -> list[Array]:

@@ -1,6 +1,5 @@
 """Finds and opens Qualcomm's libraries, and turns their status codes into errors."""
 
-import contextlib
 import functools
 import importlib.util
 import os
@@ -8,7 +7,7 @@ import platform
 import re
 import threading
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +18,9 @@ from hexport.backend.socs import Soc
 
 _API_MAJOR = 2
 _LOG_ERRORS = 1
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_LARGEST_FROM_HEAP = 2**25
+"""Where glibc's own thresholds settle. Setting either stops it from adjusting them."""
 _SDK_FOLDERS = {"x86_64": "x86_64-linux-clang", "aarch64": "aarch64-oe-linux-gcc11.2"}
 _MEANINGS = {
     1000: "not supported",
@@ -149,23 +151,26 @@ class Htp(Library):
         options, _memory = configs([(0, soc.id, soc.id)] if soc else [])
         return self.create("create_device", self._log, options)
 
+    def free_context(self, handle: Any) -> None:
+        """The emulator reads a graph just after freeing it, so that memory must still be mapped.
 
-@contextlib.contextmanager
-def _muted() -> Iterator[None]:
-    libc.fflush(ffi.NULL)
-    with os.fdopen(os.dup(1), "wb") as saved, Path(os.devnull).open("wb") as nowhere:
-        os.dup2(nowhere.fileno(), 1)
-        try:
-            yield
-        finally:
-            libc.fflush(ffi.NULL)
-            os.dup2(saved.fileno(), 1)
+        It only ever runs in a child process, whose allocator is ours to set.
+        """
+        if is_emulated():
+            libc.mallopt(_TRIM_THRESHOLD, -1)
+        self.call("free_context", handle, ffi.NULL)
+        if is_emulated():
+            libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
+            libc.mallopt(_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
 
 
-@functools.cache
+_opening = threading.Lock()
+_open_htp = functools.cache(Htp)
+
+
 def htp() -> Htp:
-    with _muted():  # The emulator prints a banner as it starts.
-        return Htp()
+    with _opening:
+        return _open_htp()
 
 
 @functools.cache

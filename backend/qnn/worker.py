@@ -1,9 +1,10 @@
-"""Calls Qualcomm's libraries in a child process, where a crash or a hang can be survived.
+"""Calls a library in a child process, where a crash or a hang can be survived.
 
-The child also swallows the progress that the compiler prints.
+The child also swallows what the library prints.
 """
 
 import atexit
+import fcntl
 import os
 import pickle
 import select
@@ -30,68 +31,112 @@ class WorkerDiedError(QnnError):
     """The library crashed or hung."""
 
 
-class _Worker:
+def _above_standard_streams(pipe: IO[bytes] | None, mode: str) -> IO[bytes]:
+    """If the program has closed a standard stream, a new pipe would get what is printed to it."""
+    assert pipe
+    with pipe:
+        return os.fdopen(fcntl.fcntl(pipe, fcntl.F_DUPFD_CLOEXEC, 3), mode)
+
+
+def _environment() -> dict[str, str]:
+    """Settings of glibc's allocator are left out: `Htp.free_context` relies on its defaults."""
+    tuning = ("MALLOC_MMAP_", "MALLOC_TRIM_", "GLIBC_TUNABLES")
+    kept = {name: value for name, value in os.environ.items() if not name.startswith(tuning)}
+    return kept | {"OPENBLAS_NUM_THREADS": "1"}
+
+
+class _Child:
     def __init__(self) -> None:
-        self.key = (os.getpid(), library_folder().resolve())
+        self.folder = library_folder().resolve()
         self.process = subprocess.Popen(
             [sys.executable, "-c", _START, *(Path(path).absolute() for path in sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+            env=_environment(),
         )
+        self.requests = _above_standard_streams(self.process.stdin, "wb")
+        self.answers = _above_standard_streams(self.process.stdout, "rb")
 
-    def exchange(self, request: Any, timeout: float) -> Any:
-        assert self.process.stdin and self.process.stdout
+    def exchange(self, request: Any, timeout: float | None) -> Any:
+        """Raises ChildProcessError, with how it ended, if no answer comes."""
+        ready = select.poll()
+        ready.register(self.answers, select.POLLIN)
         try:
-            pickle.dump(request, self.process.stdin, protocol=5)
-            self.process.stdin.flush()
-            if not select.select([self.process.stdout], [], [], timeout)[0]:
-                raise WorkerDiedError(f"Qualcomm's library gave no answer in {timeout:g} s")
-            return pickle.load(self.process.stdout)
+            pickle.dump(request, self.requests, protocol=5)
+            self.requests.flush()
+            if not ready.poll(timeout and timeout * 1000):
+                raise ChildProcessError(f"gave no answer in {timeout:g} s")
+            return pickle.load(self.answers)
         except (EOFError, BrokenPipeError, pickle.UnpicklingError):
             status = self.process.wait()
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
-            raise WorkerDiedError(f"Qualcomm's library crashed ({cause})") from None
+            raise ChildProcessError(f"crashed ({cause})") from None
+
+    def disconnect(self) -> None:
+        """What is left of a request is dropped, not sent."""
+        for pipe in (self.requests, self.answers):
+            pipe.raw.close()  # type: ignore[attr-defined]
 
 
-_lock = threading.RLock()
-_worker: _Worker | None = None
+class Worker:
+    """One child, started on first use and again after it dies. A forked process gets its own."""
+
+    def __init__(self, library: str) -> None:
+        self._library = library
+        self._lock = threading.RLock()
+        self._child: _Child | None = None
+        self._inherited: list[_Child] = []
+        atexit.register(self._kill)
+        os.register_at_fork(after_in_child=self._leave_to_parent)
+
+    def _leave_to_parent(self) -> None:
+        if self._child:
+            self._child.disconnect()
+            self._inherited.append(self._child)  # Collecting it would warn that it still runs.
+        self._lock, self._child = threading.RLock(), None
+
+    def _kill(self) -> None:
+        child, self._child = self._child, None
+        if child:
+            child.process.kill()
+            child.process.wait()
+            child.disconnect()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._kill()
+
+    def start(self) -> _Child:
+        """Have the child ready. Called early, it loads while the caller does other work."""
+        with self._lock:
+            if self._child and (
+                self._child.folder != library_folder().resolve()
+                or self._child.process.poll() is not None
+            ):
+                self._kill()
+            self._child = self._child or _Child()
+            return self._child
+
+    def call(
+        self, function: Callable[..., T], *arguments: Any, timeout: float | None = _PATIENCE_SECONDS
+    ) -> T:
+        """`function(*arguments)`, in the child."""
+        with self._lock:
+            try:
+                failed, result = self.start().exchange((function, arguments), timeout)
+            except BaseException as error:
+                self._kill()
+                if isinstance(error, ChildProcessError):
+                    raise WorkerDiedError(f"{self._library} {error}") from None
+                raise
+        if failed:
+            raise result
+        return result
 
 
-def start() -> _Worker:
-    """Have the child ready. Called early, it loads while the caller does other work."""
-    global _worker
-    with _lock:
-        if _worker and (
-            _worker.key != (os.getpid(), library_folder().resolve())
-            or _worker.process.poll() is not None
-        ):
-            stop()
-        _worker = _worker or _Worker()
-        return _worker
-
-
-@atexit.register
-def stop() -> None:
-    global _worker
-    if _worker and _worker.key[0] == os.getpid():  # After a fork, it is still the parent's.
-        _worker.process.kill()
-        _worker.process.communicate()
-    _worker = None
-
-
-def call(function: Callable[..., T], *arguments: Any, timeout: float = _PATIENCE_SECONDS) -> T:
-    """`function(*arguments)`, in the child."""
-    with _lock:
-        try:
-            failed, result = start().exchange((function, arguments), timeout)
-        except BaseException:
-            stop()
-            raise
-    if failed:
-        raise result
-    return result
+_compiler = Worker("Qualcomm's library")
+start, stop, call = _compiler.start, _compiler.stop, _compiler.call
 
 
 def _exit_with_parent(requests: IO[bytes]) -> None:
@@ -102,6 +147,7 @@ def _exit_with_parent(requests: IO[bytes]) -> None:
 
 
 def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent decides what an interrupt ends.
     requests, answers = sys.stdin.buffer, os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     threading.Thread(target=_exit_with_parent, args=(requests,), daemon=True).start()

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from hexport.backend.errors import LoweringError as LoweringError
     from hexport.backend.errors import QnnError as QnnError
     from hexport.backend.errors import Unsupported as Unsupported
+    from hexport.backend.formats.checksum import with_checksum as with_checksum
     from hexport.backend.frontend.registry import lowers as lowers
     from hexport.backend.socs import Soc as Soc
     from hexport.capture import ImageInput as ImageInput

@@ -5,8 +5,11 @@ import importlib
 import inspect
 import logging
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
+
+_importing = threading.RLock()
 
 
 def lazy_names(package: str) -> tuple[list[str], Callable[[str], Any]]:
@@ -24,12 +27,13 @@ def lazy_names(package: str) -> tuple[list[str], Callable[[str], Any]]:
         if name not in homes:
             raise AttributeError(f"module {package!r} has no attribute {name!r}")
         # As torchao loads, it logs that it lacks CUDA libraries which hexport never uses.
-        before = logging.root.manager.disable
-        logging.disable(max(before, logging.WARNING))
-        try:
-            module = importlib.import_module(homes[name])
-        finally:
-            logging.disable(before)
+        with _importing:
+            before = logging.root.manager.disable
+            logging.disable(max(before, logging.WARNING))
+            try:
+                module = importlib.import_module(homes[name])
+            finally:
+                logging.disable(before)
         setattr(sys.modules[package], name, getattr(module, name))
         return getattr(module, name)
 

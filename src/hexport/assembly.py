@@ -1,15 +1,11 @@
 """Writes compiled plans as a .pte. Only what stays on the CPU goes through ExecuTorch."""
 
-import importlib
 import operator
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge_transform_and_lower
-from executorch.exir.passes import MemoryPlanningPass
-from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
 from executorch.runtime import Runtime
 from torch.export import ExportedProgram
 from torch.fx import Graph, Node
@@ -18,20 +14,27 @@ from hexport.backend import precompiled
 from hexport.backend.delegate import debug_handles
 from hexport.backend.errors import LoweringError
 from hexport.backend.formats import blob
+from hexport.backend.formats.checksum import with_checksum
+from hexport.backend.frontend.decompose import may_alias
 from hexport.backend.frontend.program import call, results_of
 from hexport.backend.frontend.registry import aten
-from hexport.backend.frontend.state import SHARED_PREFIX, name_by_identity
+from hexport.backend.frontend.state import share_state
 from hexport.backend.ir.reference import torch_dtype
+from hexport.partitioner.execution import Execution
 from hexport.partitioner.grouping import Partition
-from hexport.partitioner.htp import PrecompiledPartitioner
 from hexport.partitioner.plan import INDEX_CAST, ROW_WRITE, Plan
+from hexport.rehearsal import rehearse
 from hexport.runtime import pte
+from hexport.runtime.model import CPU_SUFFIX
+from hexport.writing import write
 
 
 class _Outline:
     """The program with each partition replaced by one call to its context."""
 
-    def __init__(self, method: str, plan: Plan, blobs: dict[int, torch.Tensor]) -> None:
+    def __init__(
+        self, method: str, plan: Plan, blobs: dict[int, torch.Tensor], on_cpu: bool = False
+    ) -> None:
         self.method, self.plan, self.blobs = method, plan, blobs
         self.graph, self.copies = Graph(), dict[Node, Node]()
         self.constants: dict[Node, Any] = {}
@@ -42,17 +45,36 @@ class _Outline:
         spill_fill = [
             p.compiled.info.graphs[method].spill_fill_bytes for p in plan.partitions if p.compiled
         ]
-        shared = max(spill_fill) if len(spill_fill) > 1 else 0
+        shared = max(spill_fill) if len(spill_fill) > 1 and plan.options.share_spill_fill else 0
         self.spec = precompiled.spec_text(replace(plan.options, spill_fill_bytes=shared))
         self.handles = {node.name: index for index, node in enumerate(nodes, start=1)}
-        for step in plan.schedule():
+        for step in (Execution(plan.program) if on_cpu else plan.execution).steps:
             if isinstance(step, Partition):
                 self._call(step)
             else:
                 self.copies[step] = self.graph.node_copy(step, self._copy_of)
                 if "memory_format" in step.kwargs:  # Delegates take their inputs contiguous.
                     self.copies[step].update_kwarg("memory_format", torch.contiguous_format)
-        self.graph.node_copy(plan.program.graph.output_node(), self._copy_of)
+        self._finish()
+
+    def _finish(self) -> None:
+        """State is written back a buffer at a time, so a result must not be a view of one."""
+        program = self.plan.program
+        changed = {spec.target for spec, _ in program.outputs if spec.target}
+        written = {n for n, (name, _) in program.initial_state().items() if name in changed}
+        written = {
+            self.copies[n]
+            for n in (*written, *program.user_inputs)
+            if n in written or n.name in changed
+        }
+
+        def result(node: Node) -> Node:
+            source = copy = self._copy_of(node)
+            while source.op == "call_function" and may_alias(source):
+                source = source.args[0]  # type: ignore[assignment]
+            return self._add(aten.clone.default, copy) if source in written else copy
+
+        self.graph.node_copy(program.graph.output_node(), result)
 
     def _copy_of(self, node: Node) -> Node:
         if node.op == "get_attr":
@@ -116,11 +138,6 @@ class _Outline:
         return self.plan.program.export(self.graph, self.constants)
 
 
-def _xnnpack() -> Any:
-    module = importlib.import_module("executorch.backends.xnnpack.partition.xnnpack_partitioner")
-    return module.XnnpackPartitioner()
-
-
 def _require_kernels(data: bytes, plans: Mapping[str, Plan]) -> None:
     """A file that needs a kernel which ExecuTorch lacks would fail only when the app loads it."""
     available = Runtime.get().operator_registry.operator_names
@@ -140,38 +157,31 @@ def _no_kernel(cause: str, plans: Mapping[str, Plan]) -> LoweringError:
     )
 
 
+def _has_cpu_work(plan: Plan) -> bool:
+    return any(f.reason not in (INDEX_CAST, ROW_WRITE) for f in plan.fallbacks)
+
+
 def assemble(
-    plans: Mapping[str, Plan],
-    xnnpack: bool,
-    cpu_copies: Mapping[str, ExportedProgram],
-    constant_methods: dict[str, str],
+    plans: Mapping[str, Plan], xnnpack: bool, cpu_copy: bool, constant_methods: Mapping[str, Any]
 ) -> bytes:
     blobs: dict[int, torch.Tensor] = {}
-    programs = {method: _Outline(method, plan, blobs).export() for method, plan in plans.items()}
-    stateful = {method: plan.program.initial_state() for method, plan in plans.items()}
-    shares_state = sum(map(bool, stateful.values())) > 1
-    if shares_state:
-        name_by_identity((plan.program, programs[method]) for method, plan in plans.items())
-    partitioners = {method: [PrecompiledPartitioner()] for method in plans}
-    for method, plan in plans.items():
-        if xnnpack and any(f.reason not in (INDEX_CAST, ROW_WRITE) for f in plan.fallbacks):
-            partitioners[method].append(_xnnpack())
-    partitioners |= {method: [_xnnpack()] for method in cpu_copies}
-    buffers = [node.name for state in stateful.values() for node in state]
-    config = ExecutorchBackendConfig(
-        passes=[InitializedMutableBufferPass([*buffers, SHARED_PREFIX])] if buffers else [],
-        memory_planning_pass=MemoryPlanningPass(share_mutable_buffers=shares_state),
-        run_reinplace_pass=any(ROW_WRITE in plan.reasons.values() for plan in plans.values()),
-    )
+    sides = [{m: (plan.program, _Outline(m, plan, blobs).export()) for m, plan in plans.items()}]
+    if cpu_copy:
+        sides.append({
+            method + CPU_SUFFIX: (plan.program, _Outline(method, plan, blobs, on_cpu=True).export())
+            for method, plan in plans.items()
+        })  # fmt: skip
+    shared, followers = set[str](), set[str]()
+    for number, side in enumerate(sides):
+        names, later = share_state(side, f"state_{number}")
+        shared, followers = shared | names, followers | later
+    programs = {method: exported for side in sides for method, (_, exported) in side.items()}
+    busy = [method for method, plan in plans.items() if _has_cpu_work(plan)]
+    with_xnnpack = [m for m in programs if m not in plans or (xnnpack and m in busy)]
+    in_place = any(ROW_WRITE in plan.reasons.values() for plan in plans.values())
+    del sides, side, blobs
     try:
-        edge = to_edge_transform_and_lower(
-            {**programs, **cpu_copies},
-            partitioner=partitioners,
-            constant_methods=constant_methods or None,
-            compile_config=EdgeCompileConfig(_check_ir_validity=False),
-        )
-        del programs, blobs
-        data: bytes = edge.to_executorch(config).buffer
+        data = write(programs, with_xnnpack, constant_methods, shared, in_place)
     except LoweringError:
         raise
     except Exception as error:
@@ -179,4 +189,6 @@ def assemble(
             raise _no_kernel(str(error), plans) from error
         raise LoweringError(f"ExecuTorch cannot write what stays on the CPU: {error}") from error
     _require_kernels(data, plans)
-    return data
+    for method in busy:
+        rehearse(plans[method], xnnpack)
+    return with_checksum(pte.requiring_shared_state(data, followers))

@@ -12,6 +12,7 @@ from torch.export import ExportedProgram
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from hexport.backend.errors import InvalidInputError, LoweringError
+from hexport.backend.exclusion import alone
 
 Exportable = torch.nn.Module | ExportedProgram
 
@@ -19,7 +20,7 @@ Exportable = torch.nn.Module | ExportedProgram
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """PyTorch and ExecuTorch warn each other of deprecations that a user can do nothing about."""
-    with warnings.catch_warnings():
+    with alone(), warnings.catch_warnings():
         for category in (FutureWarning, DeprecationWarning):
             warnings.simplefilter("ignore", category)
         warnings.filterwarnings("ignore", module=r"(torch|executorch|torchao)\b")
@@ -90,7 +91,7 @@ class Captured:
             named |= {f"{path}.{name}".lstrip("."): tensor for name, tensor in plain.items()}
         buffers = {name: state.setdefault(x.data_ptr(), x.clone()) for name, x in named.items()}
         inputs = Inputs.of(inputs)
-        with _evaluating(model), quiet():
+        with quiet(), _evaluating(model):
             return torch.func.functional_call(model, buffers, inputs.args, inputs.kwargs)
 
 

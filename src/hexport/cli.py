@@ -27,6 +27,15 @@ exit codes: 0 done, 1 a check failed, 2 bad input, 3 cannot lower or load, 4 dev
 example: hexport lower hf:microsoft/resnet-50 --soc "Snapdragon 8 Gen 3" -o resnet.pte"""
 
 
+def _input_range(text: str) -> tuple[str, tuple[float, float]]:
+    name, _, limits = text.partition("=")
+    low, _, high = limits.partition(":")
+    try:
+        return name.strip(), (float(low), float(high))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like positions=0:4095") from None
+
+
 def _model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="model.pt2, package.module:factory, hf:NAME, or a name in the zoo")
@@ -38,6 +47,14 @@ def _model_arguments(parser: argparse.ArgumentParser) -> None:
         "--calibration",
         metavar="PATH",
         help="a data file, a folder of them, or an input list",
+    )
+    add(
+        "--input-range",
+        action="append",
+        default=[],
+        type=_input_range,
+        metavar="NAME=LOW:HIGH",
+        help="the values that an input can take, by its name or position",
     )
     add("--thorough", action="store_true", help="round weights with GPTQ: slower, more accurate")
     add("--keep-on-cpu", nargs="+", default=[], metavar="NAME", help="modules or operators")

@@ -1,5 +1,6 @@
 """`hexport.compare`: which layer is the first to go wrong."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,8 @@ from hexport.backend.socs import DEFAULT_SOC, Soc
 from hexport.capture import Exportable, quiet
 from hexport.job import Job, Request
 from hexport.lowering import split_settings
-from hexport.partitioner.plan import Plan, operator_name
+from hexport.partitioner.execution import Execution
+from hexport.partitioner.plan import operator_name
 from hexport.quantizer.recipe import Recipe
 
 _WRONG_DB = {False: 30.0, True: 12.0}
@@ -87,10 +89,10 @@ def compare(
     target = Options.create(soc, **options)
     expected: dict[Node, torch.Tensor] = {}
 
-    def taps(program: Program, inputs: list[Any] | None) -> set[Node]:
+    def taps(program: Program, inputs: Sequence[Any] | None) -> set[Node]:
         if inputs is None:
             raise InvalidInputError("Comparing needs example inputs.")
-        values = Plan.on_cpu(program, target).evaluate(inputs)
+        values = Execution(program).evaluate(inputs)
         expected.update(
             {n: values[n] for n in program.operators if _is_worth_exposing(n, values[n])}
         )
@@ -101,9 +103,8 @@ def compare(
         job.compile(target)
     layers = []
     for plan in job.plans.values():
-        assert plan.examples is not None
-        actual = plan.evaluate(
-            plan.examples, lambda part, x: run_finished(part.finished, target, x)
+        actual = plan.execution.evaluate(
+            plan.survey.samples[0], lambda part, x: run_finished(part.finished, target, x)
         )
         layers += [
             Layer(

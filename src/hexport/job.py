@@ -2,7 +2,7 @@
 
 import enum
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -16,22 +16,27 @@ from hexport.backend.frontend.decompose import normalized
 from hexport.backend.frontend.program import Program
 from hexport.backend.frontend.selection import Selector, require_matches
 from hexport.backend.frontend.state import write_rows_in_place
+from hexport.backend.frontend.survey import Survey
 from hexport.backend.qnn import worker
+from hexport.bucketing import followed_axes
 from hexport.capture import Captured, Exportable, FromPixels, ImageInput, Inputs, capture
 from hexport.partitioner.plan import Plan, settle
 from hexport.quantizer import auto
 from hexport.quantizer.batches import Batches, require_data
 from hexport.quantizer.recipe import Recipe
+from hexport.quantizer.replay import replayable
 from hexport.quantizer.schemes import FP16, require_support
 from hexport.quantizer.sensitivity import worst_layers
 from hexport.quantizer.session import Session
-from hexport.runtime.buckets import Buckets
+from hexport.runtime.buckets import METHOD as BUCKET_TABLE
+from hexport.runtime.buckets import Buckets, to_json
+from hexport.runtime.model import CPU_SUFFIX, NO_COPIES
 
-Taps = Callable[[Program, list[Any] | None], set[Node]]
+Taps = Callable[[Program, Sequence[Any] | None], set[Node]]
 
 AUTO = "auto"
-_MOST_REPLAYED = 256
-_FIXED_MIN_SQNR, _AUTO_MIN_SQNR = 10.0, 20.0
+_FIXED_MIN_SQNR, _AUTO_MIN_SQNR = 15.0, 20.0
+"""docs/quantization.md has the evidence."""
 
 
 class Default(enum.Enum):
@@ -56,6 +61,7 @@ class Request:
     dynamic_shapes: Any = None
     buckets: Any = ()
     padding: Any = None
+    input_ranges: Any = None
     image_input: ImageInput | None = None
 
     def __post_init__(self) -> None:
@@ -116,13 +122,14 @@ class Job:
         self.captured: dict[str, Captured] = {}
         self.buckets: dict[str, Buckets] = {}
         self.calibration: dict[str, Any] = {}
+        self._ranges: dict[str, Any] = {}
         self.plans: dict[str, Plan] = {}
         self.session: Session | None = None
         self.predicted_sqnr: float | None = None
         self._models = dict(model) if isinstance(model, Mapping) else {"forward": model}
         settings = {"example_inputs": inputs} | {
             name: getattr(request, name)
-            for name in ("calibration", "dynamic_shapes", "buckets", "padding")
+            for name in ("calibration", "dynamic_shapes", "buckets", "padding", "input_ranges")
         }
         self._settings = {
             name: _by_method(value, self._models, name)
@@ -145,6 +152,9 @@ class Job:
             self._capture(
                 method, model, **{name: by.get(method) for name, by in self._settings.items()}
             )
+        self._require_free([BUCKET_TABLE, NO_COPIES], "hexport's own use")
+        if self.request.cpu_copy:
+            self._require_free([name + CPU_SUFFIX for name in self.captured], "a copy for the CPU")
         for target, scheme in itertools.product(targets, self.recipe.schemes):
             require_support(scheme, target.target)
         self._plan(targets[0], taps)
@@ -163,6 +173,7 @@ class Job:
         dynamic_shapes: Any,
         buckets: Any,
         padding: Any,
+        input_ranges: Any,
     ) -> None:
         examples = [
             *([] if example_inputs is None and buckets else [example_inputs]),
@@ -178,24 +189,40 @@ class Job:
             )
         if calibration is None and self.calibration_is_optional:
             calibration = examples
+        calibration = replayable(calibration)
         if not buckets:
             self.captured[method] = capture(model, examples[0], dynamic_shapes)
-            self.calibration[method] = calibration
+            self.calibration[method], self._ranges[method] = calibration, input_ranges
             return
         if not isinstance(model, torch.nn.Module):
             raise InvalidInputError("Buckets need an nn.Module, which is exported once for each.")
         distinct = {tuple(getattr(x, "shape", x) for x in Inputs.of(e).flat): e for e in examples}
         names = [method, *(f"{method}_{number}" for number in range(1, len(distinct)))]
+        self._require_free(names[1:], f"a bucket of {method}")
         for name, given in zip(names, distinct.values(), strict=True):
             self.captured[name] = capture(model, given)
         count = len(next(iter(distinct)))
         fills = list(padding) if isinstance(padding, Sequence) else [padding] * count
         if len(fills) != count:
             raise InvalidInputError(f"padding needs a value, or None, for each of {count} inputs.")
-        self.buckets[method] = Buckets(names, fills)
-        if isinstance(calibration, Iterator):  # Each bucket reads it, one after another.
-            calibration = list(itertools.islice(calibration, _MOST_REPLAYED))
+        is_padded = any(fill is not None for fill in fills)
+        follows = followed_axes([self.captured[name] for name in names]) if is_padded else ()
+        self.buckets[method] = Buckets(names, fills, follows)
         self.calibration |= dict.fromkeys(names, calibration)
+        self._ranges |= dict.fromkeys(names, input_ranges)
+
+    def _require_free(self, names: Collection[str], purpose: str) -> None:
+        for name in self._models.keys() & names:
+            raise InvalidInputError(
+                f"The name {name!r} is needed for {purpose}. Rename that method."
+            )
+
+    @property
+    def constant_methods(self) -> dict[str, Any]:
+        found: dict[str, Any] = {BUCKET_TABLE: to_json(self.buckets)} if self.buckets else {}
+        if any(name + CPU_SUFFIX in self.captured for name in self.captured):
+            found[NO_COPIES] = True
+        return found
 
     def _plan(self, options: Options, taps: Taps) -> None:
         programs = {
@@ -211,35 +238,40 @@ class Job:
         nodes = [node for program in programs.values() for node in program.graph.nodes]
         require_matches(self.request.keep_on_cpu, nodes, "keep_on_cpu")
         require_matches(self.recipe.overrides, nodes, "The recipe")
-        width = max((scheme.weight_bits or 16) for scheme in self.recipe.schemes) / 8
+        paddings = {
+            name: table.padding for table in self.buckets.values() for name in table.methods
+        }
+        batches = {
+            name: Batches(
+                self.calibration[name],
+                program,
+                name if len(programs) > 1 else "",
+                paddings.get(name),
+            )
+            for name, program in programs.items()
+            if self.is_quantized
+        }
+        surveys, totals = {}, set[int]()
         for method, program in programs.items():
             given = self.captured[method].inputs
-            examples = given.flat if given else None
+            samples = [*([given.flat] if given else []), *(batches[method].kept if batches else [])]
+            surveys[method] = Survey(program, samples, self._ranges[method], totals)
+        width = max((scheme.weight_bits or 16) for scheme in self.recipe.schemes) / 8
+        for method, survey in surveys.items():
             self.plans[method] = Plan(
-                program,
+                survey,
                 options,
                 self.request.keep_on_cpu,
-                examples,
                 strict=self.request.strict,
                 bytes_per_weight=max(width, 1),
+                in_fp16=self.calibration_is_optional,
             )
-            self.plans[method].taps = taps(program, examples)
+            self.plans[method].taps = taps(
+                survey.program, survey.samples[0] if survey.samples else None
+            )
         if self.is_quantized:
-            paddings = {
-                name: table.padding for table in self.buckets.values() for name in table.methods
-            }
-            batches = {
-                name: Batches(
-                    self.calibration[name],
-                    program,
-                    name if len(programs) > 1 else "",
-                    paddings.get(name),
-                )
-                for name, program in programs.items()
-            }
-            self.session = Session(
-                self.plans, batches, self.recipe.per_channel, self.request.thorough
-            )
+            settings = self.recipe.per_channel, self.request.thorough, self.request.integer_io
+            self.session = Session(self.plans, batches, *settings)
 
     def quantize(self) -> None:
         if not self.session:
@@ -253,7 +285,7 @@ class Job:
             self.recipe = auto.search(
                 self.session, self.request.recipe(), -torch.inf if target is None else target
             )
-        self.session.apply(self.recipe, self.request.integer_io)
+        self.session.apply(self.recipe)
 
     def compile(self, options: Options) -> None:
         for plan in self.plans.values():
@@ -271,5 +303,6 @@ class Job:
                 f"reach {self.predicted_sqnr:.1f} dB, under min_sqnr={threshold:g}. Most of the "
                 f"error comes from {worst_layers(self.session, self.recipe)}. Give those more bits "
                 'with overrides={name: "16a8w"} or "fp16", or use precision="auto", or '
-                "thorough=True. min_sqnr=None accepts the model as it is."
+                "thorough=True. A lower min_sqnr, or min_sqnr=None (--min-sqnr none on the "
+                "command line), accepts the model as it is."
             )

@@ -118,6 +118,7 @@ def render(report: Report, comparison: "Comparison | None") -> str:
         "On the CPU": _table(("Module", "Operator", "Source", "Why"), fallbacks)
         if report.fallbacks
         else "<p>Nothing.</p>",
+        "Notes": "".join(f"<p>{escape(note)}</p>" for note in report.notes) or "<p>None.</p>",
         "Accuracy by layer": _plot(comparison)
         if comparison
         else "<p>Not measured. <code>hexport compare</code> does that.</p>",

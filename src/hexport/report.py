@@ -94,6 +94,8 @@ class Report:
     partitions: list[PartitionReport]
     fallbacks: list[Fallback]
     operators: list[Operator]
+    notes: list[str]
+    """What was assumed, and what went wrong without costing the answer."""
     predicted_sqnr: float | None = None
     measured_sqnr: float | None = None
     """Set by `verify`."""
@@ -143,6 +145,7 @@ class Report:
                 for part in self.partitions
             ],
             "fallbacks": [asdict(fallback) for fallback in self.fallbacks],
+            "notes": self.notes,
         }
 
     def summary(self) -> dict[str, str]:
@@ -191,7 +194,9 @@ class Report:
             lines.append(
                 f"NPU  {part.method} #{number}  {part.mix}  {megabytes(part.context_bytes)}{cycles}"
             )
-        return "\n".join([*lines, *map(str, self.fallbacks)])
+        return "\n".join(
+            [*lines, *map(str, self.fallbacks), *(f"Note {note}" for note in self.notes)]
+        )
 
 
 def counted(count: int, noun: str) -> str:
@@ -265,5 +270,6 @@ def report_of(job: "Job", size: int) -> Report:
         partitions,
         fallbacks,
         operators,
+        list(dict.fromkeys(note for plan in job.plans.values() for note in plan.notes)),
         job.predicted_sqnr,
     )

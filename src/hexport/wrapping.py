@@ -13,7 +13,7 @@ from hexport.backend.formats import blob, files
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir.graph import Tensor
 from hexport.backend.ir.reference import torch_dtype
-from hexport.backend.qnn.context import describe_blob
+from hexport.backend.qnn.emulator import describe_blob
 from hexport.backend.qnn.system import ContextInfo
 from hexport.backend.socs import soc_by_id
 from hexport.runtime.contexts import arguments_of

@@ -53,10 +53,13 @@ def _divide_whole(g: Builder, x: Operand, y: Operand, floor: bool) -> tuple[Valu
     quotient = g.binary("Divide", a, b)
     quotient -= ((quotient * b - a) * sign(g, a) > 0).to(INT) * sign(g, quotient)
     rest = a - quotient * b
-    if not floor:
-        return quotient, rest
-    wrong_side = (rest * sign(g, b) < 0).to(a.dtype)
-    return quotient - wrong_side, rest + wrong_side * b
+    if floor:
+        wrong_side = (rest * sign(g, b) < 0).to(a.dtype)
+        quotient, rest = quotient - wrong_side, rest + wrong_side * b
+    if b.scalar:
+        largest = abs(b.scalar) - 1
+        rest.tensor.limits = 0 if floor and b.scalar > 0 else -largest, largest
+    return quotient, rest
 
 
 @lowers(aten.div.Tensor_mode, aten.div.Scalar_mode, role=Role.FLOAT)

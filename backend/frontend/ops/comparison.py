@@ -10,7 +10,7 @@ from hexport.backend.errors import Unsupported
 from hexport.backend.frontend.builder import Builder
 from hexport.backend.frontend.registry import Role, aten, lowers
 from hexport.backend.frontend.value import Operand, Value
-from hexport.backend.ir.graph import BOOL, FLOAT
+from hexport.backend.ir.graph import BOOL, FLOAT, HALF_MAX
 from hexport.backend.ir.kinds import ADD, SELECT
 
 exact = partial(lowers, role=Role.FLOAT)
@@ -44,15 +44,16 @@ def is_minus_infinity(g: Builder, x: Value) -> Value:
 
 @exact(aten.eq.Tensor, aten.eq.Scalar)
 def eq(g: Builder, x: Value, y: Operand) -> Value:
-    if y != -math.inf:
+    if isinstance(y, Value) or y >= -HALF_MAX or x.dtype != FLOAT:
         return x.eq(y)
-    # A decomposed softmax asks this of its masked scores.
-    return x <= y if x.tensor in g.finite else is_minus_infinity(g, x)
+    # Only masks are compared with such a number here, and fp16 has one value for all of them.
+    is_decomposed_softmax = y == -math.inf and x.tensor not in g.finite
+    return is_minus_infinity(g, x) if is_decomposed_softmax else x <= y
 
 
 @exact(aten.ne.Tensor, aten.ne.Scalar)
 def ne(g: Builder, x: Value, y: Operand) -> Value:
-    return ~eq(g, x, y) if y == -math.inf else x.ne(y)
+    return x.ne(y) if isinstance(y, Value) or y >= -HALF_MAX else ~eq(g, x, y)
 
 
 @exact(aten.lt.Tensor, aten.lt.Scalar, aten.less.Tensor)
@@ -75,16 +76,11 @@ def ge(g: Builder, x: Value, y: Operand) -> Value:
     return x >= y
 
 
-@exact(aten.isnan)
-def isnan(g: Builder, x: Value) -> Value:
-    return x.apply("IsNan", BOOL) if x.dtype == FLOAT else x.ne(x)
-
-
-@exact(aten.isinf)
-def isinf(g: Builder, x: Value) -> Value:
-    if x.dtype != FLOAT:
-        return x.ne(x)
-    return (x.apply("ElementWiseAbs") >= math.inf) & ~isnan(g, x)
+@exact(aten.isnan, aten.isinf)
+def is_not_finite(g: Builder, x: Value) -> Value:
+    if x.dtype == FLOAT:
+        raise Unsupported("HTP cannot tell infinity, NaN and a large number apart")
+    return x.ne(x)
 
 
 @exact(aten.logical_and)

@@ -242,6 +242,8 @@ def vector_norm(
         return total(g, size if order else x.ne(0).to(FLOAT), dims, keepdim)
     if order < 0:
         raise Unsupported("a norm of negative order divides by zero, and HTP has no infinity")
+    if order == 2:
+        return sqrt(g, total(g, x * x, dims, keepdim))
     # Dividing by the largest element first keeps the powers within fp16.
     peak = clamp(g, amax(g, size, dims, keepdim=True), 2.0**-14)
     powers = total(g, power(g, size / peak, order), dims, keepdim=True)

@@ -65,6 +65,9 @@ def _request(arguments: Namespace) -> tuple[sources.Source, dict[str, Any]]:
         name: getattr(arguments, name)
         for name in ("precision", "thorough", "keep_on_cpu", "rewrites")
     }
+    settings["input_ranges"] = {
+        int(name) if name.isdecimal() else name: limits for name, limits in arguments.input_range
+    }
     calibration = (
         _Rereadable(arguments.calibration, wanted) if arguments.calibration else source.calibration
     )
@@ -93,7 +96,7 @@ def lower(arguments: Namespace) -> Outcome:
     lowered = hexport.lower(
         source.model, **settings, **{n: v for n, v in vars(arguments).items() if n in own}
     )
-    if arguments.verify:
+    if arguments.verify and lowered.report.measured_sqnr is None:
         with stage("Checking on the emulator"):
             lowered.verify()
     output = arguments.output or f"{source.name}.pte"

@@ -1,0 +1,126 @@
+"""What a program's inputs and state can be, told from their examples and from how they are used."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+
+from hexport.backend.analysis.bounds import ANY, FLAG, Bounds
+from hexport.backend.analysis.values import MASKED, Facts, Trait, Values
+from hexport.backend.ir import kinds
+from hexport.backend.ir.graph import BOOL, FLOAT, Node, Tensor
+
+MARGIN = 32
+"""How many times larger or smaller than its example a real input may be."""
+
+_LEAST_MASKING_FACTOR = 100
+_LEAST_LASTING_GAIN = 0.9
+"""State that fades faster than this on each call forgets its rounding errors too."""
+
+Consumers = Mapping[Tensor, Sequence[Node]]
+
+
+def _downstream(start: Tensor, consumers: Consumers, through: Iterable[str]) -> list[Node]:
+    """The readers of the tensor, and of what these operators make of it."""
+    found, passing = dict.fromkeys(consumers[start]), frozenset(through)
+    pending = list(found)
+    for node in pending:
+        if node.op in passing and node.output.dtype != BOOL:
+            fresh = [reader for reader in consumers[node.output] if reader not in found]
+            found |= dict.fromkeys(fresh)
+            pending += fresh
+    return pending
+
+
+def masks_or_weights(tensor: Tensor, consumers: Consumers) -> bool:
+    """Whether an input that has only been 0 or 1 is used as a mask is, and not as a number."""
+    pointwise = kinds.ELEMENTWISE | kinds.REARRANGEMENTS
+    if any(node.op in kinds.PERIODIC for node in _downstream(tensor, consumers, pointwise)):
+        return False
+    own, pending, weights, tests, counts = {tensor}, [tensor], False, False, False
+    for source in pending:
+        for node in consumers[source]:
+            others = [t for t in node.inputs if t not in own]
+            sizes = [float(abs(t.data).max()) for t in others if t.data is not None]
+            only_flips = node.op in (kinds.ADD, kinds.SUBTRACT, kinds.MULTIPLY) and sizes == [1]
+            picks = node.op in kinds.MOVES and node.inputs[0] is source
+            if only_flips or picks or node.op in ("Cast", "Concat"):
+                pending += [] if node.output in own else [node.output]
+                own.add(node.output)
+            elif node.op in (kinds.MULTIPLY, "MatMul") and others:
+                is_masking = not sizes or (
+                    others[0].size == 1 and sizes[0] >= _LEAST_MASKING_FACTOR
+                )
+                weights, counts = weights or is_masking, counts or not is_masking
+            elif node.op in kinds.COMPARISONS:
+                tests = True
+            elif node.op not in ("ReduceSum", "CumulativeSum"):
+                counts = True
+    return weights or (tests and not counts)
+
+
+def facts_of(
+    tensor: Tensor,
+    dtype: torch.dtype,
+    seen: Sequence[torch.Tensor],
+    usage: Values,
+    consumers: Consumers,
+) -> Facts:
+    """`seen` are the input's examples, if any. `usage` is the graph's facts with none given."""
+    if tensor.dtype == BOOL:
+        return Facts(FLAG, Trait.COUNTED)
+    is_real = tensor.dtype.kind == "f"
+    if is_real and tensor in usage.to_softmax and any(x.min() <= MASKED for x in seen):
+        return Facts(ANY, Trait.MASK)
+    is_binary = all(((x == 0) | (x == 1)).all() for x in seen) and tensor.size > 1
+    if is_binary and (not is_real or any(x.any() for x in seen)):
+        if masks_or_weights(tensor, consumers):
+            return Facts(FLAG, Trait.COUNTED)
+    if usage[tensor].has(Trait.MASK):
+        return Facts(ANY, Trait.MASK)
+    if is_real:
+        are_whole = bool(seen) and all(x.max() > 1 and (x == x.round()).all() for x in seen)
+        return Facts(
+            ANY, Trait.GIVEN | (Trait.POSITION if tensor.size == 1 or are_whole else Trait.NONE)
+        )
+    limits = torch.iinfo(dtype)
+    is_wide = limits.bits > 32 and any(x.double().abs().max() * MARGIN >= 2**31 for x in seen)
+    return Facts(
+        Bounds(limits.min, limits.max, 1), Trait.COUNTED | (Trait.WIDE if is_wide else Trait.NONE)
+    )
+
+
+def declared(tensor: Tensor, low: float, high: float) -> Facts:
+    if tensor.dtype.kind == "f":
+        return Facts(
+            Bounds(low, high), Trait.GIVEN | Trait.POSITION if tensor.size == 1 else Trait.GIVEN
+        )
+    is_wide = max(-low, high) >= 2**31
+    return Facts(Bounds(low, high, 1), Trait.COUNTED | (Trait.WIDE if is_wide else Trait.NONE))
+
+
+def accumulation(before: Tensor, after: Tensor, nodes: Sequence[Node]) -> list[Node]:
+    """The nodes through which state adds to itself, or none if it is replaced or soon fades."""
+    gains, grows = {before: 1.0}, set[Tensor]()
+    for node in nodes:
+        carried = [t for t in kinds.data_operands(node) if t in gains]
+        if not carried or node.output.dtype != FLOAT:
+            continue
+        gain = max(gains[tensor] for tensor in carried)
+        if node.op == kinds.MULTIPLY and node.inputs[1].data is not None:
+            gain *= float(abs(node.inputs[1].data).max())
+        elif node.op not in _KEEP_STATE:
+            continue
+        gains[node.output] = gain
+        if node.op in (kinds.ADD, kinds.SUBTRACT, kinds.MULTIPLY) or not grows.isdisjoint(carried):
+            grows.add(node.output)
+    if after not in grows or gains[after] < _LEAST_LASTING_GAIN:
+        return []
+    needed, path = {after}, []
+    for node in reversed(nodes):
+        if node.output in needed and node.output in gains:
+            needed.update(node.inputs)
+            path.append(node)
+    return path
+
+
+_KEEP_STATE = kinds.MOVES | kinds.PICKS | kinds.CLAMPS | {kinds.ADD, kinds.SUBTRACT, "Cast"}

@@ -1,0 +1,196 @@
+"""Makes a graph safe in fp16 on a set of trial inputs, or says what must leave the NPU.
+
+fp16 ends at 65504, keeps three digits, and on HTP has no infinity or NaN. Values are rescaled where
+they can be. Failing that, arithmetic moves to the CPU. Layers and activations move only if the
+user's own example needs it.
+"""
+
+import contextlib
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch.fx import Node as FxNode
+
+from hexport.backend.analysis import hazards
+from hexport.backend.analysis.trials import Trial
+from hexport.backend.analysis.values import EXACT_INTEGERS, Facts, Trait, Values
+from hexport.backend.errors import HexportError, RefusedError
+from hexport.backend.frontend.survey import Scenario, Survey
+from hexport.backend.frontend.translate import translate
+from hexport.backend.ir import kinds
+from hexport.backend.ir.graph import HALF_MAX, Graph, Node, Tensor
+from hexport.backend.passes import rescaling, simplify
+
+SCALES_AN_END = "it scales values that would not fit fp16, so that the layers beside it can stay"
+
+_TOO_SMALL = "its values are too small for fp16"
+_ROOM_ABOVE_EXAMPLE, _ROOM_ABOVE_OTHERS = 4, 1.5
+_EXP = "ElementWiseExp"
+_OUTGROW_ANY_FORMAT = {kinds.DIVIDE, _EXP, "ElementWisePower", "ElementWiseRsqrt"}
+
+
+class EndsOutOfRange(Exception):
+    """The graph would be right if the CPU divided these inputs, and multiplied these outputs."""
+
+    def __init__(self, graph: Graph, factors: Mapping[Tensor, float]) -> None:
+        self.graph, self.factors = graph, factors
+
+
+class Guard:
+    def __init__(self, graph: Graph, given: Mapping[Tensor, Facts]) -> None:
+        """Raises RefusedError for what is unsafe on any input."""
+        self.graph, self._given = graph, given
+        self._values = Values(graph, given)
+        self._trials: list[tuple[Scenario, Trial]] = []
+        if reasons := hazards.escaping_constants(self._values):
+            raise RefusedError(reasons)
+
+    def run(self, scenario: Scenario, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """The graph's outputs, for the inputs that it gets in the scenario."""
+        self._trials.append((scenario, Trial(self.graph, inputs, not scenario.is_example)))
+        return self._trials[-1][1].outputs
+
+    def _unmasked(self, tensors: Iterable[Tensor]) -> set[Tensor]:
+        return {t for t in tensors if not self._values[t].has(Trait.HUGE | Trait.MASK)}
+
+    def _explodes(self, scenario: Scenario, trial: Trial) -> bool:
+        """An exponential or a pole takes the result itself out of fp16, on made-up inputs."""
+        if scenario.is_example or not trial.overflows_at_the_end:
+            return False
+        past = trial.above(HALF_MAX)
+        return any(
+            node.op in _OUTGROW_ANY_FORMAT
+            and past.isdisjoint(node.inputs)
+            and trial.peaks.get(node.output, 0) > (EXACT_INTEGERS if node.op == _EXP else HALF_MAX)
+            for node in self.graph.nodes
+        )
+
+    def _rescale(self, may_scale_ends: bool, seeds: set[Tensor] | None = None) -> bool:
+        """Bring the seeds into range, by default those that are too large."""
+        peaks: dict[Tensor, float] = {}
+        wanted: dict[Tensor, float] = {}
+        for scenario, trial in self._trials:
+            room = _ROOM_ABOVE_EXAMPLE if scenario.is_example else _ROOM_ABOVE_OTHERS
+            for tensor in self._unmasked(trial.peaks):
+                peaks[tensor] = max(peaks.get(tensor, 0), trial.peaks[tensor])
+                wanted[tensor] = max(wanted.get(tensor, 0), trial.peaks[tensor] * room)
+        if seeds is None:
+            seeds = {tensor for tensor, peak in wanted.items() if HALF_MAX < peak < math.inf}
+        factors, ends = rescaling.choose(self.graph, seeds, peaks, wanted)
+        if ends and may_scale_ends:
+            raise EndsOutOfRange(self.graph, ends)
+        if not factors:
+            return False
+        rescaling.apply(self.graph, factors)
+        self._values, trials, self._trials = Values(self.graph, self._given), self._trials, []
+        for scenario, trial in trials:
+            self.run(scenario, trial.inputs)
+        return True
+
+    def _arithmetic_behind(self, last: Iterable[Node]) -> list[Node]:
+        """The nodes with all that leads to them, of those that no layer comes before."""
+        given = set(self.graph.inputs)
+        for node in self.graph.nodes:
+            if node.op in kinds.ARITHMETIC and all(
+                t in given or t.data is not None for t in node.inputs
+            ):
+                given.update(node.outputs)
+        needed, chain = {node.output for node in last} & given, []
+        for node in reversed(self.graph.nodes):
+            if not needed.isdisjoint(node.outputs):
+                needed.update(node.inputs)
+                chain.append(node)
+        return chain
+
+    def _touching(self, tensors: set[Tensor]) -> list[Node]:
+        return [n for n in self.graph.nodes if not tensors.isdisjoint((*n.inputs, *n.outputs))]
+
+    def _fault(self, scenario: Scenario, trial: Trial) -> tuple[list[Node], str] | None:
+        """The nodes that spoil the trial, and how."""
+        if chain := self._arithmetic_behind(trial.flipped_roundings()):
+            return chain, "fp16 rounds to other integers"
+        past = self._unmasked(trial.above(HALF_MAX))
+        if not past.isdisjoint(self.graph.outputs) or trial.is_spoiled_by(past):
+            return self._touching(past), "its values are past fp16's 65504 or not finite"
+        for nodes, fault in (
+            (trial.wide_angles, "fp16 is too coarse for angles this large"),
+            (trial.cancelling, "it subtracts values that fp16 cannot tell apart"),
+        ):
+            chain = self._arithmetic_behind(nodes) if nodes else []
+            if trial.is_spoiled_by({t for node in chain for t in (*node.inputs, node.output)}):
+                return chain, fault
+        if trial.is_spoiled_by(trial.faint):
+            return self._touching(trial.faint), _TOO_SMALL
+        if not scenario.is_example:
+            return None
+        large = self._unmasked(trial.above(EXACT_INTEGERS))
+        if trial.is_spoiled_by(large):
+            return self._touching(large), "its values are too large for fp16 to tell apart"
+        factors = {
+            n.inputs[1]
+            for n in self.graph.nodes
+            if n.op == kinds.MULTIPLY and self._values[n.inputs[1]].has(Trait.HUGE)
+        }
+        if trial.is_spoiled_by(factors):
+            return self._touching(factors), "it multiplies by a constant past fp16's 65504"
+        return None
+
+    def settle(self, may_scale_ends: bool) -> list[str]:
+        """Rescale the graph, or raise. Returns a note on each trial that it still fails."""
+        notes = [
+            f"{_where(scenario).capitalize()}, an exponential or a division takes a result past fp16's 65504."
+            for scenario, trial in self._trials
+            if self._explodes(scenario, trial)
+        ]
+        self._trials = [pair for pair in self._trials if not self._explodes(*pair)]
+        self._rescale(may_scale_ends)
+        may_raise_faint = True
+        for index in range(len(self._trials)):
+            fault = self._fault(*self._trials[index])
+            if fault and fault[1] == _TOO_SMALL and may_raise_faint:
+                may_raise_faint = False
+                if self._rescale(may_scale_ends, self._trials[index][1].faint):
+                    fault = self._fault(*self._trials[index])
+            if not fault:
+                continue
+            (nodes, what), scenario = fault, self._trials[index][0]
+            reason = f"{_where(scenario)}, {what}"
+            reasons = self.graph.blame(nodes, reason)
+            if not scenario.is_example:
+                fixed = {n.origin for n in self.graph.nodes if not rescaling.is_movable(n)}
+                reasons = {origin: reason for origin in reasons if origin not in fixed}
+            if reasons:
+                raise RefusedError(reasons)
+            notes.append(f"A layer or an activation is unsafe: {reason}.")
+        return notes
+
+
+def guarded(
+    survey: Survey,
+    nodes: Sequence[FxNode],
+    inputs: Sequence[FxNode],
+    outputs: Sequence[FxNode],
+    edge: bool,
+    in_fp16: bool,
+) -> Guard:
+    """These nodes as a simplified graph, ready to be tried on the survey's scenarios."""
+    graph = translate(survey.program, nodes, inputs, outputs, edge, survey.finite_masks)
+    simplify(graph, in_fp16)
+    return Guard(graph, dict(zip(graph.inputs, map(survey.facts, inputs), strict=True)))
+
+
+@contextlib.contextmanager
+def unless_out_of_domain(scenario: Scenario) -> Iterator[None]:
+    """Made-up inputs can make the model itself fail, as when they become an index."""
+    try:
+        yield
+    except (RuntimeError, IndexError, ValueError) as error:
+        if scenario.is_example or isinstance(error, HexportError):
+            raise
+
+
+def _where(scenario: Scenario) -> str:
+    if scenario.scale == 1:
+        return "on the example" if scenario.is_example else "on unit noise"
+    return f"on inputs {'larger' if scenario.scale > 1 else 'smaller'} than the example"

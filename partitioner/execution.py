@@ -1,0 +1,108 @@
+"""Runs a program here: its CPU nodes in PyTorch, and its partitions as the caller likes."""
+
+import operator
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+
+from hexport.backend.frontend.program import Program, call, is_random
+from hexport.backend.frontend.survey import made_up
+from hexport.backend.ir import reference
+from hexport.partitioner.grouping import Partition
+
+State = dict[int, torch.Tensor]
+"""Each buffer that has been changed, by the address of the model's own."""
+RunPartition = Callable[[Partition, list[torch.Tensor]], Sequence[torch.Tensor]]
+
+
+def run_exactly(partition: Partition, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    return reference.run(partition.graph, inputs)
+
+
+def _schedule(program: Program, partitions: Sequence[Partition]) -> list[Node | Partition]:
+    """Each CPU node comes straight after the last partition that it waits for."""
+    after = {node: index for index, part in enumerate(partitions, 1) for node in part.nodes}
+    on_cpu = defaultdict[int, list[Node]](list)
+    for node in program.operators:
+        if node not in after:
+            sources = (s for s in node.all_input_nodes if not program.is_constant(s))
+            after[node] = max((after.get(source, 0) for source in sources), default=0)
+            on_cpu[after[node]].append(node)
+    steps: list[Node | Partition] = [*on_cpu[0]]
+    for index, part in enumerate(partitions, 1):
+        steps += [part, *on_cpu[index]]
+    return steps
+
+
+class Execution:
+    def __init__(self, program: Program, partitions: Sequence[Partition] = ()) -> None:
+        self.program, self.steps = program, _schedule(program, partitions)
+        self.unrunnable: set[Node] = set()
+        """Custom operators with no kernel in this process. Noise stands in for their results."""
+
+    def _call(self, node: Node, value_of: Callable[[Node], Any]) -> Any:
+        try:
+            with torch.random.fork_rng([], is_random(node)):  # Every run draws the same numbers.
+                return call(node, value_of)
+        except NotImplementedError:
+            if node not in self.unrunnable:
+                warnings.warn(f"{node.target} cannot run here, so noise stands in.", stacklevel=2)
+            self.unrunnable.add(node)
+            return made_up(node)
+
+    @torch.no_grad()
+    def evaluate(
+        self,
+        inputs: Sequence[Any],
+        run_partition: RunPartition = run_exactly,
+        state: State | None = None,
+    ) -> dict[Node, Any]:
+        """What each CPU node and each partition gives."""
+        program = self.program
+        values: dict[Node, Any] = dict(zip(program.user_inputs, inputs, strict=True))
+        values |= {
+            n: (state or {}).get(x.data_ptr(), x) for n, (_, x) in program.initial_state().items()
+        }
+
+        def value_of(node: Node) -> Any:
+            if node.op == "get_attr":
+                return operator.attrgetter(str(node.target))(program.exported.graph_module)
+            return values[node] if node in values else program.value(node)
+
+        for step in self.steps:
+            if isinstance(step, Partition):
+                results = run_partition(step, [value_of(node) for node in step.inputs])
+                for node, result in zip(step.outputs, results, strict=True):
+                    fake = node.meta["val"]
+                    values[node] = result.reshape(fake.shape).to(fake.dtype).contiguous()
+            else:
+                values[step] = self._call(step, value_of)
+        return values | {
+            node: value_of(node) for node in program.graph.output_node().all_input_nodes
+        }
+
+    def outputs_in(self, values: dict[Node, Any], state: State | None = None) -> list[Any]:
+        """The user's outputs among the values of a run. `state` is updated."""
+        if state is not None:
+            buffers = self.program.initial_state()
+            for node, result in self.program.updates().items():
+                state[buffers[node][1].data_ptr()] = values[result]
+        return [
+            values[output] if isinstance(output, Node) else output
+            for spec, output in self.program.outputs
+            if spec.kind == OutputKind.USER_OUTPUT
+        ]
+
+    def run(
+        self,
+        inputs: Sequence[Any],
+        run_partition: RunPartition = run_exactly,
+        state: State | None = None,
+    ) -> list[Any]:
+        """The program's outputs. `state` is read and updated."""
+        return self.outputs_in(self.evaluate(inputs, run_partition, state), state)
