@@ -19,7 +19,7 @@ from hexport.backend.formats import blob
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.program import Program
 from hexport.backend.frontend.survey import Survey
-from hexport.backend.frontend.translate import edge_name, objection
+from hexport.backend.frontend.translate import edge_name, in_reals, objection
 from hexport.backend.ir.graph import Graph
 from hexport.backend.passes import fp16
 from hexport.backend.qnn.compiler import op_name
@@ -100,9 +100,10 @@ def _whole(program: Program, inputs: Sequence[Node], outputs: Sequence[Node]) ->
     guard = fp16.guarded(survey, program.operators, inputs, outputs, True, in_fp16)
     for scenario in survey.scenarios(in_fp16):
         with fp16.unless_out_of_domain(scenario):
-            guard.run(scenario, scenario.inputs)
-            examples = examples or scenario.inputs
-    for note in guard.settle(may_scale_ends=False):
+            reals = list(map(in_reals, scenario.inputs))
+            guard.run(scenario, reals)
+            examples = examples or reals
+    for note in guard.settle(fp16.Ends.NEVER):
         warnings.warn(note, stacklevel=2)
     return _Ready(guard.graph, examples)
 

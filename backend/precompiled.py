@@ -50,7 +50,10 @@ def run_context(inputs: list[torch.Tensor], data: torch.Tensor, call: str) -> li
     arrays = {name: x.numpy(force=True) for name, x in zip(described.inputs, inputs, strict=True)}
     computed = open_blob(data.numpy().data).run(described.graph, arrays)
     results = zip(computed, described.outputs, strict=True)
-    return [torch.from_numpy(result.reshape(shape)) for result, (shape, _) in results]
+    return [
+        torch.from_numpy(result.ravel().view(dtype).reshape(shape))
+        for result, (shape, dtype) in results
+    ]
 
 
 @run_context.register_fake

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from hexport.backend.frontend.program import Program, call, is_random
 from hexport.backend.frontend.survey import made_up
+from hexport.backend.frontend.translate import in_reals
 from hexport.backend.ir import reference
 from hexport.partitioner.grouping import Partition
 
@@ -76,10 +77,12 @@ class Execution:
 
         for step in self.steps:
             if isinstance(step, Partition):
-                results = run_partition(step, [value_of(node) for node in step.inputs])
+                results = run_partition(step, [in_reals(value_of(node)) for node in step.inputs])
                 for node, result in zip(step.outputs, results, strict=True):
                     fake = node.meta["val"]
-                    values[node] = result.reshape(fake.shape).to(fake.dtype).contiguous()
+                    real = in_reals(fake)
+                    value = result.reshape(real.shape).to(real.dtype).contiguous()
+                    values[node] = torch.view_as_complex(value) if fake.is_complex() else value
             else:
                 values[step] = self._call(step, value_of)
         return values | {

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 from torch.utils._pytree import tree_map_only
 
-from hexport.backend.frontend.program import Program, call, results_of
+from hexport.backend.frontend.program import Program, call, is_integer, results_of
 from hexport.backend.frontend.registry import aten, target_of
 from hexport.partitioner.execution import Execution, State
 
@@ -20,10 +20,6 @@ _TRIALS, _DEVIATIONS = 16, 4
 _UNLUCKY_SHARE = 0.02
 """Of many near ties, so few trials miss some."""
 _ROUNDINGS = {aten.ceil, aten.floor, aten.round, aten.sign, aten.trunc}
-
-
-def is_integer(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex())
 
 
 def _decides(node: Node) -> bool:

@@ -16,10 +16,11 @@ from hexport.backend.compile import compilation, process
 from hexport.backend.errors import LoweringError, RefusedError
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend import marks
-from hexport.backend.frontend.decompose import is_index_cast, scale_across
+from hexport.backend.frontend.decompose import is_index_cast
 from hexport.backend.frontend.program import innermost_module, source_of
 from hexport.backend.frontend.registry import target_of
 from hexport.backend.frontend.selection import Selector, selects
+from hexport.backend.frontend.splicing import scale_across
 from hexport.backend.frontend.state import IN_PLACE
 from hexport.backend.frontend.survey import Scenario, Survey
 from hexport.backend.frontend.translate import objection
@@ -30,6 +31,7 @@ from hexport.partitioner.grouping import Partition, group
 INDEX_CAST = "casting the indices here spares the NPU from streaming the whole embedding table"
 ROW_WRITE = "writing only the new rows here spares copying the whole buffer back"
 
+_EXEMPT_FROM_STRICT = ACCUMULATES, fp16.SCALES_AN_END
 _MOST_SCALINGS = 4
 
 
@@ -178,9 +180,11 @@ class Plan:
             with fp16.unless_out_of_domain(scenario):
                 self.execution.evaluate(scenario.inputs, functools.partial(run, scenario))
         self._notes, reasons = [], dict[str, str]()
+        wanted = fp16.Ends.ALWAYS if self.strict else fp16.Ends.FOR_LAYERS
+        ends = wanted if self._scalings_left else fp16.Ends.NEVER
         for guard in guards.values():
             try:
-                self._notes += guard.settle(may_scale_ends=self._scalings_left > 0)
+                self._notes += guard.settle(ends)
             except RefusedError as error:
                 reasons |= error.reasons
         if reasons:
@@ -226,7 +230,9 @@ class Plan:
         ]
 
     def _enforce_strictness(self) -> None:
-        if self.strict and (listed := [f for f in self.fallbacks if f.reason != ACCUMULATES]):
+        if self.strict and (
+            listed := [f for f in self.fallbacks if f.reason not in _EXEMPT_FROM_STRICT]
+        ):
             lines = "\n".join(map(str, listed))
             raise LoweringError(f"With strict=True, nothing may run on the CPU:\n{lines}")
 

@@ -12,6 +12,7 @@ from hexport.backend import compile_specs
 from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.compile.emulation import run_finished
 from hexport.backend.formats.specs import Options
+from hexport.backend.frontend.translate import in_reals
 from hexport.job import Job, Request
 from hexport.partitioner import HtpPartitioner
 from hexport.runtime import pte
@@ -76,6 +77,7 @@ def assert_matches(actual, expected, db=LEAST_DB["fp16"]):
     assert len(actual) == len(expected)
     for found, wanted in zip(actual, expected, strict=True):
         assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+        found, wanted = in_reals(found), in_reals(wanted)
         if wanted.is_floating_point():
             assert sqnr(wanted, found) >= db, f"{sqnr(wanted, found):.1f} dB\n{found}\n{wanted}"
         else:

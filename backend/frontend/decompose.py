@@ -1,28 +1,26 @@
 """Brings an ATen graph into the vocabulary of the lowerings, without tracing it all again."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
 from torch.export import ExportedProgram, default_decompositions
 from torch.fx import Graph, Node
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.node import map_arg
 
+from hexport.backend.frontend import complex_numbers, splicing
 from hexport.backend.frontend.ops.shape import cast, reshape
 from hexport.backend.frontend.program import (
     Program,
     argument,
-    call,
     is_random,
     is_static,
     mutates,
     results_of,
 )
 from hexport.backend.frontend.registry import LOWERINGS, Role, aten, lowering_of, target_of
-from hexport.backend.frontend.selection import UNIT, unit_of
 
 _LARGE_TABLE = 1 << 20
 _DRAW_LIKE = {
@@ -71,46 +69,30 @@ def _trace(node: Node) -> Graph | None:
         return table[node.target](*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
 
     wanted = {op: rule for op, rule in table.items() if op not in LOWERINGS}
-    values = [source.meta["val"] for source in sources]
     try:
-        # With oneDNN on, an LSTM becomes an operator of oneDNN's.
-        with (
-            torch.no_grad(),
-            torch.backends.mkldnn.flags(False, None, None, None),
-            results_of(node)[0].fake_mode,  # type: ignore[attr-defined]
-        ):
-            traced = make_fx(run, wanted)(*values)
-            if any(map(mutates, traced.graph.nodes)):
-                traced = make_fx(torch.func.functionalize(traced), wanted)(*values)
+        traced = splicing.trace(run, sources, node, wanted)
     except Exception:  # Whatever stopped it, the node stays whole and goes to the CPU.
         return None
-    steps = [step for step in traced.graph.nodes if step.op not in ("placeholder", "output")]
+    steps = [step for step in traced.nodes if step.op not in ("placeholder", "output")]
     usable = all(s.op == "call_function" and s.target != node.target for s in steps)
-    return traced.graph if usable and not any(map(mutates, steps)) else None
+    return traced if usable and not any(map(mutates, steps)) else None
+
+
+def _decomposed(node: Node) -> list[Node]:
+    """Replace the node by its decomposition, if it has one. Returns the new nodes."""
+    if (traced := _trace(node)) is None:
+        return []
+    result, added = splicing.splice(traced, node.all_input_nodes, node)
+    splicing.replace(node, result)
+    return added
 
 
 def inline(graph: Graph, wanted: Callable[[Node], bool]) -> bool:
     """Replace each wanted node by its decomposition. Returns whether any had one."""
-    changed = False
-    for node in [node for node in graph.nodes if node.op == "call_function" and wanted(node)]:
-        if (traced := _trace(node)) is None:
-            continue
-        traced.eliminate_dead_code()
-        copies = dict(zip(traced.find_nodes(op="placeholder"), node.all_input_nodes, strict=True))
-        with graph.inserting_before(node):
-            result = graph.graph_copy(traced, copies)
-        for step, twin in copies.items():
-            if step.op != "placeholder":
-                twin.meta = node.meta | {"val": step.meta.get("val"), UNIT: unit_of(node)}
-        if isinstance(result, Node):
-            node.replace_all_uses_with(result)
-        else:
-            for item in list(node.users):
-                item.replace_all_uses_with(result[item.args[1]])  # type: ignore[index]
-                graph.erase_node(item)
-        graph.erase_node(node)
-        changed = True
-    return changed
+    chosen = [node for node in graph.nodes if node.op == "call_function" and wanted(node)]
+    for node in chosen:
+        _decomposed(node)
+    return any(node._erased for node in chosen)
 
 
 def may_alias(node: Node) -> bool:
@@ -176,31 +158,10 @@ def _cast_indices(graph: Graph) -> None:
             continue
         for lookup in _table_lookups(source):
             with graph.inserting_before(lookup):
-                narrow = insert(lookup, aten._to_copy.default, source, dtype=torch.int32)
+                narrow = splicing.insert(lookup, aten._to_copy.default, source, dtype=torch.int32)
                 shape = list(results_of(lookup)[0].shape[:-1])
-                shaped = insert(lookup, aten.view.default, narrow, shape)
+                shaped = splicing.insert(lookup, aten.view.default, narrow, shape)
             lookup.update_arg(1, shaped)
-
-
-def insert(like: Node, target: Any, *arguments: Any, **options: Any) -> Node:
-    """A new node at the graph's insertion point, which the report credits to `like`'s line."""
-    node = like.graph.call_function(target, arguments, options)
-    with results_of(like)[0].fake_mode:  # type: ignore[attr-defined]
-        value = call(node, lambda operand: operand.meta["val"])
-    kept = like.meta.keys() & {"nn_module_stack", "stack_trace", "source_fn_stack", UNIT}
-    node.meta = {key: like.meta[key] for key in kept} | {"val": value}
-    return node
-
-
-def scale_across(node: Node, users: Sequence[Node], factor: float) -> tuple[Node, Node]:
-    """Have the users read `node / factor * factor`. Returns those two steps."""
-    with node.graph.inserting_before(min(users)):
-        like = node if node.op == "call_function" else users[0]
-        before = insert(like, aten.mul.Tensor, node, 1 / factor)
-        after = insert(like, aten.mul.Tensor, before, factor)
-    for user in users:
-        user.replace_input_with(node, after)
-    return before, after
 
 
 def _rank_before_squashing(graph: Graph) -> None:
@@ -240,6 +201,8 @@ def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program
         _cast_indices(graph)
     _rank_before_squashing(graph)
     program = Program(exported, graph)
+    if complex_numbers.as_pairs(graph, set(program.constants), _decomposed):
+        program = Program(exported, graph)
     if inline(graph, lambda node: not lowering_of(node) and not program.is_constant(node)):
         program = Program(exported, graph)
     for node in reversed(graph.nodes):

@@ -52,6 +52,11 @@ def results_of(node: Node) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
 
 
+def is_integer(value: Any) -> bool:
+    """Whether it is a tensor of whole numbers or of flags."""
+    return isinstance(value, torch.Tensor) and not (value.is_floating_point() or value.is_complex())
+
+
 def is_static(node: Node) -> bool:
     tensors = results_of(node)
     return bool(tensors) and all(isinstance(size, int) for t in tensors for size in t.shape)
@@ -268,7 +273,7 @@ class Program:
             elif node in folded:
                 name = f"folded_{node.name}"
                 specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name)
-                constants[name] = folded[node].contiguous()
+                constants[name] = folded[node].resolve_conj().resolve_neg().contiguous()
         order = sorted(specs, key=lambda node: _INPUT_ORDER.index(specs[node].kind))
         for node in order:
             copies[node] = graph.placeholder(specs[node].arg.name)

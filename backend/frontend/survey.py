@@ -15,9 +15,9 @@ from hexport.backend.analysis.bounds import ANY, FLAG, Bounds
 from hexport.backend.analysis.values import Facts, Trait, Values
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.frontend import marks
-from hexport.backend.frontend.program import Program, results_of
+from hexport.backend.frontend.program import Program, is_integer, results_of
 from hexport.backend.frontend.registry import Role, aten, lowering_of, target_of
-from hexport.backend.frontend.translate import sketch
+from hexport.backend.frontend.translate import in_reals, sketch
 from hexport.backend.ir.graph import Tensor
 
 Range = tuple[float, float]
@@ -73,7 +73,7 @@ def made_up(node: Node) -> Any:
         if not isinstance(fake, torch.Tensor):
             return int(fake) if isinstance(fake, torch.SymInt) else fake
         blank = torch.zeros([int(size) for size in fake.shape], dtype=fake.dtype)
-        return noise_like(blank) if fake.is_floating_point() else blank
+        return blank if is_integer(blank) else noise_like(blank)
 
     value = node.meta.get("val")
     return list(map(like, value)) if isinstance(value, tuple | list) else like(value)
@@ -109,7 +109,7 @@ class Survey:
 
     def _seen(self, position: int) -> list[torch.Tensor]:
         given = (sample[position] for sample in self.samples)
-        return [x for x in given if isinstance(x, torch.Tensor) and x.numel()]
+        return [in_reals(x) for x in given if isinstance(x, torch.Tensor) and x.numel()]
 
     def _given(self) -> dict[Tensor, Facts]:
         given, usage, consumers = {}, Values(self._graph, {}), self._graph.consumers()
@@ -256,15 +256,13 @@ class Survey:
             position
             for position, (node, x) in enumerate(zip(nodes, given, strict=True))
             if isinstance(x, torch.Tensor)
-            and x.is_floating_point()
+            and not is_integer(x)
             and x.numel()
             and not self.is_mask(node)
         ]
         blank = [position for position in signals if not given[position].any()]
         for position in blank:
-            given[position] = noise_like(given[position]).clamp(
-                *self._declared.get(nodes[position], ANY[:2])
-            )
+            given[position] = self._scaled(nodes[position], noise_like(given[position]), 1)
         found = [Scenario(given, is_example=bool(self.samples) and not blank)]
         # A model in fp16 overflows where we do.
         rescaled = rescaled and any(given[position].dtype != torch.float16 for position in signals)
@@ -279,11 +277,12 @@ class Survey:
         return found
 
     def _scaled(self, node: Node, x: torch.Tensor, scale: float) -> torch.Tensor:
-        low, high = self._declared.get(node, ANY[:2])
-        if scale > 1 and node in self._declared:
+        if node not in self._declared or x.is_complex():
+            return x * scale
+        low, high = self._declared[node]
+        if scale > 1:
             scale = max(-low, high) / (x.abs().max().item() or 1)
-        limit = torch.finfo(x.dtype).max
-        return (x * scale).clamp(max(low, -limit), min(high, limit))
+        return (x * scale).clamp(low, high)
 
     def _filled(self, node: Node, x: Any, scale: float) -> Any:
         """A mask lets most through when it is full."""

@@ -21,6 +21,7 @@ from hexport.backend.frontend import ops  # noqa: F401 - registers the lowerings
 from hexport.backend.frontend.builder import Builder
 from hexport.backend.frontend.layout import Layout, inverse
 from hexport.backend.frontend.ops.quantization import DEQUANTIZE, QUANTIZE, encoding_of
+from hexport.backend.frontend.ops.shape import same_memory
 from hexport.backend.frontend.program import Program, is_random, is_static, results_of
 from hexport.backend.frontend.registry import Role, lowering_of, target_of
 from hexport.backend.frontend.value import Value
@@ -47,6 +48,8 @@ def objection(program: Program, node: Node, edge: bool = True) -> str | None:
         return "hexport has no lowering for this operator"
     sources = [source for source in node.all_input_nodes if not program.is_constant(source)]
     for tensor in (tensor for item in (node, *sources) for tensor in results_of(item)):
+        if lowering.function is same_memory and tensor.dtype == torch.complex64:
+            continue
         if (tensor.dtype if edge else crossing_type(tensor)) not in _COMPUTED | _ONLY_CARRIED:
             return f"HTP has no {tensor.dtype}"
     narrow = {tensor.dtype for tensor in results_of(node)} & _ONLY_CARRIED
@@ -56,6 +59,12 @@ def objection(program: Program, node: Node, edge: bool = True) -> str | None:
     if target not in DEQUANTIZE and any(target_of(source) in QUANTIZE for source in sources):
         return "it works on the integers inside a quantized tensor"
     return None
+
+
+def in_reals(value: Any) -> Any:
+    """A complex tensor as a delegate sees its memory. Anything else as it is."""
+    is_complex = isinstance(value, torch.Tensor) and value.is_complex()
+    return torch.view_as_real(value.resolve_conj()) if is_complex else value
 
 
 def crossing_type(tensor: torch.Tensor) -> torch.dtype:
@@ -79,7 +88,7 @@ class _Translator:
 
     def _edge_tensor(self, node: Node, name: str) -> tuple[Tensor, list[int]]:
         """The node's tensor as the runtime holds it, and the order of its axes in memory."""
-        fake = node.meta["val"]
+        fake = in_reals(node.meta["val"])
         dtype = isinstance(fake, torch.Tensor) and (
             fake.dtype if self.edge else crossing_type(fake)
         )
@@ -92,13 +101,15 @@ class _Translator:
             order.sort(key=lambda axis: -fake.stride(axis))
         # Many kernels stop at four axes. The stock runtime lets a tensor's rank differ.
         shape = tuple(fake.shape) or (1,)
-        shape = (math.prod(shape[:-3]), *shape[-3:]) if len(shape) > 4 else shape
+        # Where the ranks agree it copies the sizes, and a complex tensor's are not its pairs'.
+        kept = 2 if node.meta["val"].is_complex() and fake.dim() == 5 else 3
+        shape = (math.prod(shape[:-kept]), *shape[-kept:]) if len(shape) > 4 else shape
         return Tensor(shape, numpy_dtype(dtype), name=name), order
 
     def take(self, node: Node, position: int) -> Tensor:
         tensor, order = self._edge_tensor(node, edge_name("input", position, node.name))
         if not self.program.is_constant(node):
-            fake, g = node.meta["val"], self.builder
+            fake, g = in_reals(node.meta["val"]), self.builder
             g.origin, g.delicate = "", False
             encoding = encoding_of(node) if target_of(node) in DEQUANTIZE else None
             inner = g.emit("Cast", [tensor], tensor.shape, _kind(fake.dtype), encoding)
@@ -146,7 +157,7 @@ class _Translator:
         result = lowering.function(g, *arguments, **options)
         if isinstance(result, Value):
             quantized = target_of(node) in QUANTIZE
-            self.values[node] = result if quantized else _conformed(result, g.expected)
+            self.values[node] = result if quantized else _conformed(result, in_reals(g.expected))
         else:
             pairs = zip(result, g.expected, strict=True)
             self.values[node] = [value and _conformed(value, fake) for value, fake in pairs]
@@ -155,7 +166,7 @@ class _Translator:
         """Let the walk go on past a refused node, so that one walk finds every refusal."""
         values = [
             Value(self.builder, Tensor((t.numel(),), _kind(t.dtype)), Layout.dense(t.shape))
-            for t in results_of(node)
+            for t in map(in_reals, results_of(node))
         ]
         self.values[node] = values[0] if isinstance(node.meta["val"], torch.Tensor) else values
 
@@ -229,7 +240,7 @@ class _Sketcher(_Translator):
         """Stand in for the node, with tensors of which nothing is known."""
         results = [
             Value(self.builder, Tensor((math.prod(shape),), _kind(fake.dtype)), Layout.dense(shape))
-            for fake in results_of(node)
+            for fake in map(in_reals, results_of(node))
             for shape in [fake.shape if is_static(node) else ()]
         ]
         if results:

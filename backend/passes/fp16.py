@@ -6,6 +6,7 @@ user's own example needs it.
 """
 
 import contextlib
+import enum
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
@@ -28,6 +29,15 @@ _TOO_SMALL = "its values are too small for fp16"
 _ROOM_ABOVE_EXAMPLE, _ROOM_ABOVE_OTHERS = 4, 1.5
 _EXP = "ElementWiseExp"
 _OUTGROW_ANY_FORMAT = {kinds.DIVIDE, _EXP, "ElementWisePower", "ElementWiseRsqrt"}
+
+
+class Ends(enum.Enum):
+    """When the CPU may scale a graph's inputs and outputs."""
+
+    NEVER = enum.auto()
+    FOR_LAYERS = enum.auto()
+    """Mere arithmetic moves to the CPU instead."""
+    ALWAYS = enum.auto()
 
 
 class EndsOutOfRange(Exception):
@@ -66,7 +76,7 @@ class Guard:
             for node in self.graph.nodes
         )
 
-    def _rescale(self, may_scale_ends: bool, seeds: set[Tensor] | None = None) -> bool:
+    def _rescale(self, ends: Ends, seeds: set[Tensor] | None = None) -> bool:
         """Bring the seeds into range, by default those that are too large."""
         peaks: dict[Tensor, float] = {}
         wanted: dict[Tensor, float] = {}
@@ -77,9 +87,9 @@ class Guard:
                 wanted[tensor] = max(wanted.get(tensor, 0), trial.peaks[tensor] * room)
         if seeds is None:
             seeds = {tensor for tensor, peak in wanted.items() if HALF_MAX < peak < math.inf}
-        factors, ends = rescaling.choose(self.graph, seeds, peaks, wanted)
-        if ends and may_scale_ends:
-            raise EndsOutOfRange(self.graph, ends)
+        factors, at_ends = rescaling.choose(self.graph, seeds, peaks, wanted, ends == Ends.ALWAYS)
+        if at_ends and ends != Ends.NEVER:
+            raise EndsOutOfRange(self.graph, at_ends)
         if not factors:
             return False
         rescaling.apply(self.graph, factors)
@@ -136,7 +146,7 @@ class Guard:
             return self._touching(factors), "it multiplies by a constant past fp16's 65504"
         return None
 
-    def settle(self, may_scale_ends: bool) -> list[str]:
+    def settle(self, ends: Ends) -> list[str]:
         """Rescale the graph, or raise. Returns a note on each trial that it still fails."""
         notes = [
             f"{_where(scenario).capitalize()}, an exponential or a division takes a result past fp16's 65504."
@@ -144,13 +154,13 @@ class Guard:
             if self._explodes(scenario, trial)
         ]
         self._trials = [pair for pair in self._trials if not self._explodes(*pair)]
-        self._rescale(may_scale_ends)
+        self._rescale(ends)
         may_raise_faint = True
         for index in range(len(self._trials)):
             fault = self._fault(*self._trials[index])
             if fault and fault[1] == _TOO_SMALL and may_raise_faint:
                 may_raise_faint = False
-                if self._rescale(may_scale_ends, self._trials[index][1].faint):
+                if self._rescale(ends, self._trials[index][1].faint):
                     fault = self._fault(*self._trials[index])
             if not fault:
                 continue

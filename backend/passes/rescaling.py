@@ -64,6 +64,7 @@ def choose(
     seeds: set[Tensor],
     peaks: Mapping[Tensor, float],
     wanted: Mapping[Tensor, float],
+    keep_arithmetic: bool,
 ) -> tuple[dict[Tensor, float], dict[Tensor, float]]:
     """What to divide tensors by, so that each seed fits with the room that is `wanted`.
 
@@ -88,7 +89,7 @@ def choose(
             continue
         if not stuck:
             factors |= dict.fromkeys(region, factor)
-        elif not all(is_movable(node) for _, node in around):
+        elif keep_arithmetic or not all(is_movable(node) for _, node in around):
             ends |= dict.fromkeys(at_ends, factor)
     return factors, ends
 

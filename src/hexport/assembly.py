@@ -19,6 +19,7 @@ from hexport.backend.frontend.decompose import may_alias
 from hexport.backend.frontend.program import call, results_of
 from hexport.backend.frontend.registry import aten
 from hexport.backend.frontend.state import share_state
+from hexport.backend.frontend.translate import in_reals
 from hexport.backend.ir.reference import torch_dtype
 from hexport.partitioner.execution import Execution
 from hexport.partitioner.grouping import Partition
@@ -51,6 +52,8 @@ class _Outline:
         for step in (Execution(plan.program) if on_cpu else plan.execution).steps:
             if isinstance(step, Partition):
                 self._call(step)
+            elif step.target == aten.view_as_complex.default:
+                self.copies[step] = self._as_complex(self._copy_of(step.args[0]))  # type: ignore[arg-type]
             else:
                 self.copies[step] = self.graph.node_copy(step, self._copy_of)
                 if "memory_format" in step.kwargs:  # Delegates take their inputs contiguous.
@@ -97,8 +100,18 @@ class _Outline:
         return node
 
     def _as_type(self, node: Node, dtype: torch.dtype) -> Node:
-        is_right = node.meta["val"].dtype == dtype
+        is_right = in_reals(node.meta["val"]).dtype == dtype.to_real()
         return node if is_right else self._add(aten._to_copy.default, node, dtype=dtype)
+
+    def _as_complex(self, pairs: Node) -> Node:
+        """ExecuTorch has no kernel for view_as_complex, and multiplies only equal shapes."""
+        dtype = pairs.meta["val"].dtype.to_complex()
+        real, imag = (
+            self._add(aten._to_copy.default, self._add(aten.select.int, pairs, -1, n), dtype=dtype)
+            for n in (0, 1)
+        )
+        unit = self._constant("imaginary_unit", torch.full(real.meta["val"].shape, 1j, dtype=dtype))
+        return self._add(aten.add.Tensor, real, self._add(aten.mul.Tensor, imag, unit))
 
     def _call(self, part: Partition) -> None:
         assert part.compiled
@@ -119,7 +132,7 @@ class _Outline:
             self.method,
             [tensor.name for tensor in part.finished.inputs],
             [
-                (tuple(fake.shape), tensor.dtype.name)
+                (tuple(fake.shape), "complex64" if fake.is_complex() else tensor.dtype.name)
                 for tensor, fake in zip(part.finished.outputs, fakes, strict=True)
             ],
             self.spec,

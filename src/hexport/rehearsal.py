@@ -27,7 +27,8 @@ def _is_stock(node: Node) -> bool:
     if node.target is operator.getitem:
         return _is_stock(node.args[0])  # type: ignore[arg-type]
     is_custom = getattr(target_of(node), "namespace", "aten") not in ("aten", "higher_order")
-    return not (is_custom or is_delegate(node) or is_random(node))
+    is_replaced = node.target == torch.ops.aten.view_as_complex.default
+    return not (is_custom or is_replaced or is_delegate(node) or is_random(node))
 
 
 def _cut_out(

@@ -49,6 +49,12 @@ def identity(g: Builder, x: Value, **_: Any) -> Value:
     return x
 
 
+@moves(aten.view_as_real, aten.view_as_real_copy, aten.view_as_complex, aten.view_as_complex_copy)
+def same_memory(g: Builder, x: Value) -> Value:
+    """A complex input or output of a delegate is a real one, with a last axis of two."""
+    return x
+
+
 @moves(aten.dropout, aten.feature_dropout, aten.alpha_dropout, aten.feature_alpha_dropout)
 def dropout(g: Builder, x: Value, p: float, train: bool) -> Value:
     if train and p:
