@@ -106,9 +106,23 @@ def check(
     return data
 
 
-def compiled_plan(model, inputs, precision="fp16", soc=SOC, **options):
+def own_ranges(inputs):
+    """Declares that the inputs go no further than these do."""
+    return [
+        (min(x.min().item(), 0), max(x.max().item(), 0))
+        if x.numel() and x.dtype != torch.bool and x.isfinite().all()
+        else None
+        for x in inputs
+    ]
+
+
+def compiled_plan(model, inputs, precision="fp16", soc=SOC, input_ranges=None, **options):
     """All of `lower` but writing the file, which takes most of a small model's time."""
-    job = Job(as_module(model), inputs, Request(precision, [inputs], min_sqnr=None))
+    job = Job(
+        as_module(model),
+        inputs,
+        Request(precision, [inputs], min_sqnr=None, input_ranges=input_ranges),
+    )
     target = Options.create(soc, **options)
     job.prepare([target])
     job.compile(target)

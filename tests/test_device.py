@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import shutil
 import socket
 import subprocess
 import time
@@ -33,6 +34,8 @@ def adb(*arguments):
 @pytest.fixture
 def plug(tmp_path, monkeypatch):
     """An adb server of the test's own, which looks for nothing, and a way to attach devices."""
+    if not shutil.which("adb"):
+        pytest.skip("adb is not installed")
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     quiet = {"ADB_MDNS": "0", "ADB_EMU": "0", "ADB_USB": "0", "ADB_LOCAL_TRANSPORT_MAX_PORT": "0"}

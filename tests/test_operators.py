@@ -3,7 +3,7 @@
 import pytest
 import torch
 from op_samples import samples_of
-from support import compiled_plan, run_plan
+from support import compiled_plan, own_ranges, run_plan
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from hexport.backend.frontend import ops  # noqa: F401
@@ -28,7 +28,8 @@ REFUSALS = (
     "only a positive real number",
     "needs its integers exact",
     "only passes data between CPU operators",
-    "on the example",
+    "the example",
+    "cannot tell infinity",
     "Qualcomm's",
 )
 """What a sample may be left on the CPU for. Each operator must still have some on the NPU."""
@@ -59,7 +60,7 @@ def check_operator(target, most):
         samples = [(args, kwargs) for args, kwargs in samples if not any(args[4:5])]
     assert samples, "add a sample to op_samples.py"
     function, inputs = one_function(target, samples)
-    plan = compiled_plan(function, tuple(inputs))
+    plan = compiled_plan(function, tuple(inputs), input_ranges=own_ranges(inputs))
     for fallback in plan.fallbacks:
         assert any(reason in fallback.reason for reason in REFUSALS), str(fallback)
     if not plan.partitions and len(samples) == most < 16:

@@ -142,7 +142,7 @@ def with_an_outlier():
 
 
 def test_a_ruined_model_is_refused_with_the_layers_at_fault():
-    with pytest.raises(hexport.AccuracyError, match=r"(?s)min_sqnr=10.*comes from.*[23].*auto"):
+    with pytest.raises(hexport.AccuracyError, match=r"(?s)min_sqnr=15.*comes from.*[23].*auto"):
         hexport.lower(with_an_outlier(), X, SOC, "8a8w", [X])
 
 

@@ -51,7 +51,7 @@ def test_unary_over_its_domain(name):
         .float()
     )
     x = x[(low <= x) & (x <= high)]
-    data = export_file(function, (x,))
+    data = export_file(function, (x,), input_ranges=[(low, high)])
     assert placement(data) == (1, [])
     floor = 4e-3 if name in HTP_OWN else 2e-5
     torch.testing.assert_close(stock.run(data, [x])[0], function(x), rtol=1.5e-2, atol=floor)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from generators import GENERATORS
-from support import LEAST_DB, Function, compiled_plan, eager, run_plan
+from support import LEAST_DB, Function, compiled_plan, eager, own_ranges, run_plan
 
 CALLS_A_GRAPH = 8
 WHOLE_NUMBERS = {"integer_broadcast", "integer_reduction", "logic_broadcast"}
@@ -24,7 +24,7 @@ def check_calls(name, precision, seed):
         return [op(*(next(remaining) for _ in arguments)) for op, arguments in calls]
 
     model = Function(function, *(op for op, _ in calls if isinstance(op, torch.nn.Module)))
-    plan = compiled_plan(model, inputs, precision)
+    plan = compiled_plan(model, inputs, precision, input_ranges=own_ranges(inputs))
     # One call in a few hundred meets a fault in Qualcomm's own kernels, which lowering catches.
     assert all("Qualcomm's" in fallback.reason for fallback in plan.fallbacks), plan.fallbacks
     assert len(plan.fallbacks) <= 1, plan.fallbacks

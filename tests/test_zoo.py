@@ -6,11 +6,12 @@ from support import LEAST_DB, check
 from hexport.test_models import ZOO
 
 STATEFUL = {"IndexPut": ("copy_", "index_put_")}  # ExecuTorch keeps the state, and writes it back.
+SCALED = {("EinsumBilinear", "fp16")}  # On larger inputs, a product of three outgrows fp16.
 
 
 def check_specimen(name, precision, route):
     specimen = ZOO[name]
-    on_cpu = STATEFUL.get(name, ())
+    on_cpu = ("Xnnpack", "mul") if (name, precision) in SCALED else STATEFUL.get(name, ())
     check(
         specimen.build(),
         specimen.inputs(),

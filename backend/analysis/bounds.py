@@ -173,7 +173,7 @@ _RULES: dict[str, Rule] = {
 
 def of_results(node: Node, operands: list[Bounds]) -> list[Bounds]:
     if node.output.dtype == BOOL:
-        return [FLAG]
+        return [FLAG] * len(node.outputs)
     first = _RULES[node.op](node, *operands) if node.op in _RULES else ANY
     if node.output.limits:
         first = first.within(*node.output.limits)

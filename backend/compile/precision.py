@@ -6,6 +6,7 @@ it runs in fp16. No table says what each chip supports: QNN is asked.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -52,6 +53,15 @@ def _widened(encoding: Encoding, bits: int, symmetric: bool = False) -> Encoding
     return Encoding.covering(*encoding.range, bits, symmetric)
 
 
+def _within_accumulator(node: Node, x: Encoding, result: Encoding) -> Encoding:
+    """HTP's 16-bit sums and means overflow if their steps are far from their operand's."""
+    if node.op == "ReduceMean" and result.scale > x.scale:
+        return x
+    count = node.inputs[0].size // node.output.size
+    finest = x.scale * (1 / 16 if node.op == "ReduceMean" else count / 2**15)
+    return replace(result, scale=max(result.scale, finest))
+
+
 class _Assigner:
     def __init__(self, graph: Graph, validate: Validator) -> None:
         self.validate, self.consumers, self.outputs = (
@@ -63,6 +73,8 @@ class _Assigner:
         self.made: dict[Tensor, Tensor] = {tensor: tensor for tensor in graph.inputs}
         """Each tensor as its producer wrote it."""
         self.forms: dict[tuple[Tensor, AnyEncoding | None], Tensor] = {}
+        self.clamped: set[Tensor] = set()
+        """Their encodings do a clamp's work. The compiler drops it if it fuses a change of scale."""
 
     def emit(
         self, like: Node, op: str, inputs: list[Tensor], outputs: list[Tensor], **params: Any
@@ -79,6 +91,12 @@ class _Assigner:
         """Write `source` into `target`, whatever their two types."""
         if source.encoding and target.encoding:
             op = "Reshape" if source.encoding == target.encoding else "Convert"
+            if (
+                op == "Convert"
+                and source in self.clamped
+                and source.encoding.bits == target.encoding.bits
+            ):
+                return self.convert(like, self.convert(like, source, Tensor(source.shape)), target)
         elif source.encoding or target.encoding:
             op = "Dequantize" if source.encoding else "Quantize"
             real = target if source.encoding else source
@@ -125,6 +143,7 @@ class _Assigner:
             return None
         if node.op in CLAMPS and source.dtype != FLOAT and _does_clamp(source, node):
             self.made[node.output] = source
+            self.clamped.add(source)
             return None
         refusal = None
         for wanted, result in self.choices(node):
@@ -162,6 +181,9 @@ class _Assigner:
         else:
             self.emit(node, node.op, inputs, outputs, **node.params)
         self.made.update(zip(node.outputs, outputs, strict=True))
+        only_moves = node.op in MOVES or node.op == "Concat"
+        if node.op in CLAMPS or (only_moves and not self.clamped.isdisjoint(inputs)):
+            self.clamped.add(outputs[0])
 
     def as_integers(self, like: Node, tensor: Tensor) -> Tensor:
         if tensor.dtype != BOOL:
@@ -187,8 +209,11 @@ class _Assigner:
             yield [*found] * len(node.inputs), found.pop()
         elif not node.delicate:
             yield from self.integer_choices(node)
-        if node.op in CHANNEL_AXES and isinstance(node.inputs[1].encoding, ChannelEncoding):
-            yield [None, node.inputs[1].encoding, None], None
+        if node.op in CHANNEL_AXES and isinstance(
+            rounded := node.inputs[1].encoding, ChannelEncoding
+        ):
+            if rounded.axis == CHANNEL_AXES[node.op][1]:
+                yield [None, rounded, None], None
         yield list(unquantized), None
 
     def integer_choices(self, node: Node) -> Iterator[tuple[Wanted, Encoding | None]]:
@@ -211,6 +236,16 @@ class _Assigner:
         ):  # These copy integers, whatever they stand for.
             yield [result if tensor.dtype == FLOAT else None for tensor in node.inputs], result
             return
+        if (
+            node.op == "Concat" and result
+        ):  # It keeps only a clamp at zero through its own rescaling.
+            same_width |= {
+                t: result
+                for t, e in read.items()
+                if e.zero_point and self.made.get(t) in self.clamped
+            }
+        if node.op in ("ReduceMean", "ReduceSum") and result and bits == 16:
+            result = _within_accumulator(node, same_width[node.inputs[0]], result)
         variants = [same_width]
         if node.op in ("MatMul", *CHANNEL_AXES) and bits == 16 and node.inputs[1] in read:
             second = node.inputs[1]  # HTP multiplies by 8 bits, or from V73 by symmetric 16.

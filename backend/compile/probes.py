@@ -17,16 +17,19 @@ from hexport.backend.ir.encoding import ChannelEncoding, Encoding
 from hexport.backend.ir.graph import BOOL, FLOAT, HALF, Graph, Node, Tensor
 from hexport.backend.ir.kinds import (
     CHANNEL_AXES,
+    CLAMPS,
     DISCONTINUOUS,
     DIVIDE,
     INDEXED,
     PICKS,
+    RANKINGS,
     REARRANGEMENTS,
 )
 
 _MOST_MOVES = 4
-_STAND_IN_CHANNELS = 32
+_STAND_IN_CHANNELS = _BLOCK = 32
 _POINTWISE = {2: "FullyConnected", 4: "Conv2d", 5: "Conv3d"}
+_CAN_FEED = reference.KERNELS.keys() - DISCONTINUOUS
 _POSITIVE_ONLY = {f"ElementWise{name}" for name in "Divide Log Power Rsqrt SquareRoot".split()}
 _SHARE_OF_PEAK, _STEPS, _LEAST_HALF_ERROR = 0.03, 3, 2e-3
 """An element that is further off than these is wrong."""
@@ -57,7 +60,7 @@ def _feeders(node: Node, producers: Mapping[Tensor, Node], moves: int) -> list[N
     for position, tensor in enumerate(node.inputs):
         feeder, is_index = producers.get(tensor), node.op in INDEXED and position == 1
         # A rounding before a discontinuous feeder would pass for a fault after it.
-        if not feeder or is_index or feeder.op not in reference.KERNELS.keys() - DISCONTINUOUS:
+        if not feeder or is_index or feeder.op not in _CAN_FEED:
             continue
         if feeder.op in REARRANGEMENTS and moves:
             found += _feeders(feeder, producers, moves - 1)
@@ -84,7 +87,14 @@ def probe_of(node: Node, producers: Mapping[Tensor, Node]) -> Graph:
 
 def key(probe: Graph) -> Hashable:
     """Probes of one key give one answer."""
-    return tuple(map(process.signature, probe.nodes))
+
+    def aligned(node: Node) -> Node:
+        """Of where a slice starts, only its place in HTP's blocks can matter."""
+        if node.op != "StridedSlice":
+            return node
+        return replace(node, params={"at": (node.params["ranges"] % [_BLOCK, 1, _BLOCK]).tolist()})
+
+    return tuple(process.signature(aligned(node)) for node in probe.nodes)
 
 
 def _indices(node: Node, random: torch.Generator) -> torch.Tensor:
@@ -125,21 +135,39 @@ def _step(tensor: Tensor) -> float:
     return tensor.encoding.scale if isinstance(tensor.encoding, Encoding) else 0.0
 
 
-def _count_wrong(node: Node, expected: list[torch.Tensor], found: list[torch.Tensor]) -> int:
-    count = 0
+def _wrong(node: Node, expected: list[torch.Tensor], found: list[torch.Tensor]) -> torch.Tensor:
+    """For each element of each result, whether it is."""
+    flags = []
     for tensor, wanted, actual in zip(node.outputs, expected, found, strict=True):
         if wanted.is_floating_point():
             held = wanted.abs() < 6e4  # Where fp16 ends, the two may differ with no fault.
-            wanted, actual = wanted[held], actual[held]
-            peak = wanted.abs().max().item() if wanted.numel() else 0
+            wanted, actual = wanted.where(held, 0), actual.where(held, 0)
+            peak = wanted.abs().max().item()
             steps = max(map(_step, node.inputs)) if node.op in PICKS else 0
             allowed = _SHARE_OF_PEAK * peak + (
                 _STEPS * max(_step(tensor), steps) or _LEAST_HALF_ERROR
             )
         else:  # The lowerings make up for how HTP rounds in these two.
             allowed = float(node.op in (DIVIDE, "Cast") and tensor.dtype != BOOL)
-        count += int((~((actual.double() - wanted.double()).abs() <= allowed)).sum())
-    return count
+        flags.append(~((actual.double() - wanted.double()).abs() <= allowed).flatten())
+    return torch.cat(flags)
+
+
+def _tied(
+    probe: Graph, inputs: list[torch.Tensor], expected: torch.Tensor, found: torch.Tensor
+) -> torch.Tensor:
+    """Where two rankings point at values that are a rounding apart."""
+    *feeders, ranking = probe.nodes
+    ranked, axis = ranking.inputs[0], ranking.params.get("axis", -1)
+    (x,) = Simulator(Graph(probe.inputs, [ranked], feeders))(inputs)
+    shape = list(x.shape)
+    shape[axis] = -1
+    wanted, actual = (
+        x.float().gather(axis, index.long().reshape(shape).clamp(0, x.shape[axis] - 1))
+        for index in (expected, found)
+    )
+    allowed = _STEPS * _step(ranked) or wanted.abs() * _LEAST_HALF_ERROR
+    return ((wanted - actual).abs() <= allowed).reshape(found.shape) & (found < x.shape[axis])
 
 
 def _shaken(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -158,6 +186,18 @@ def _shaken(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         return simulator.step(node, values)
 
     return reference.run(simulator.graph, inputs, step)
+
+
+def _unsaturated(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The simulation with feeders that write straight into a later encoding, as fused ones do."""
+    simulator = Simulator(probe)
+    nodes = simulator.graph.nodes
+    final = {nodes[-1], *(node for node in nodes if node.op in ("Concat", "Convert"))}
+    return reference.run(
+        simulator.graph,
+        inputs,
+        lambda node, x: simulator.step(node, x) if node in final else reference.evaluate(node, x),
+    )
 
 
 class Untestable(Exception):
@@ -179,7 +219,12 @@ def fault_in(probe: Graph, options: Options) -> str | None:
     except (RuntimeError, IndexError) as error:  # Made-up integers can be a zero divisor.
         raise Untestable(f"it is not defined on noise: {error}") from None
     node = probe.nodes[-1]
-    wrong = _count_wrong(node, expected, found)
-    if not wrong or wrong <= 3 * _count_wrong(node, expected, _shaken(probe, inputs)):
+    if node.op in RANKINGS:
+        found[-1] = expected[-1].where(_tied(probe, inputs, expected[-1], found[-1]), found[-1])
+    wrong = _wrong(node, expected, found)
+    if wrong.any() and any(each.op in ("Concat", "Convert", *CLAMPS) for each in probe.nodes):
+        wrong &= _wrong(node, _unsaturated(probe, inputs), found)
+    count = int(wrong.sum())
+    if not count or count <= 3 * _wrong(node, expected, _shaken(probe, inputs)).sum():
         return None
-    return f"gives wrong values ({wrong:,} of {node.output.size:,})"
+    return f"gives wrong values ({count:,} of {node.output.size:,})"

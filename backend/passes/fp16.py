@@ -27,6 +27,7 @@ SCALES_AN_END = "it scales values that would not fit fp16, so that the layers be
 
 _TOO_SMALL = "its values are too small for fp16"
 _ROOM_ABOVE_EXAMPLE, _ROOM_ABOVE_OTHERS = 4, 1.5
+_COPIES = kinds.REARRANGEMENTS | {"Cast"}
 _EXP = "ElementWiseExp"
 _OUTGROW_ANY_FORMAT = {kinds.DIVIDE, _EXP, "ElementWisePower", "ElementWiseRsqrt"}
 
@@ -169,6 +170,8 @@ class Guard:
             reasons = self.graph.blame(nodes, reason)
             if not scenario.is_example:
                 fixed = {n.origin for n in self.graph.nodes if not rescaling.is_movable(n)}
+                if not fixed.isdisjoint(reasons):  # Moving only a view would save nothing.
+                    reasons = self.graph.blame([n for n in nodes if n.op not in _COPIES], reason)
                 reasons = {origin: reason for origin in reasons if origin not in fixed}
             if reasons:
                 raise RefusedError(reasons)

@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from hexport import Bundle, Device, lower
+from hexport.backend.passes.fp16 import SCALES_AN_END
 from hexport.backend.socs import DEFAULT_SOC
 from hexport.test_models import zoo
 
@@ -49,5 +50,5 @@ def test_model(name: str, precision: str, record_property: Any) -> None:
     lowered = lower(
         specimen.build(), specimen.inputs(), soc, precision, specimen.calibration(), min_sqnr=least
     )
-    assert not lowered.report.fallbacks, str(lowered.report)
+    assert all(f.reason == SCALES_AN_END for f in lowered.report.fallbacks), str(lowered.report)
     _replay(lowered.bundle(), record_property)

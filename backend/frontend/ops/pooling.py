@@ -39,7 +39,8 @@ class _Window:
         if self.steps > 1 or self.dilation > 1:
             return self
         taps = min(self.taps - self.padding, self.size)
-        return replace(self, taps=taps, stride=1 if taps == self.size else taps, padding=0)
+        stride = 1 if taps == self.size else min(self.stride, self.size)
+        return replace(self, taps=taps, stride=stride, padding=0)
 
     @property
     def pads(self) -> list[int]:
