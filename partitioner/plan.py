@@ -208,8 +208,8 @@ class Plan:
     def notes(self) -> list[str]:
         """What was assumed, and what went wrong without costing the answer."""
         unrunnable = [
-            f"{operator_name(node)} has no kernel in this process, so noise stood in for its result "
-            "in the checks of what follows it."
+            f"{operator_name(node)} has no kernel in this process, so noise stood in for its "
+            "result in the checks of what follows it."
             for node in self.execution.unrunnable
         ]
         setbacks = [setback for part in self.partitions for setback in part.setbacks]

@@ -54,7 +54,7 @@ class Session:
             yield from ((plan, sample) for sample in self.batches[method].for_prediction)
 
     def run(self, run_partition: RunPartition) -> Outputs:
-        """Each method on the samples to predict on. What one leaves in the buffers, the next finds."""
+        """Each method on the samples to predict on. Each finds the state that the last left."""
         state: State = {}
         return [plan.execution.run(x, run_partition, state) for plan, x in self._trials()]
 
@@ -138,7 +138,8 @@ class Session:
             first, *others = reference.evaluate(node, inputs)
             return [first.clamp(*limits[node.output]) if node.output in limits else first, *others]
 
-        if not limits:
+        # With state, the first calls are unlike the others, and every use begins with them.
+        if not limits or any(plan.program.updates() for plan in self.plans.values()):
             return math.inf
         return self._accuracy(
             self.run(lambda p, x: reference.run(self.statistics[p].graph, x, step))

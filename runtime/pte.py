@@ -22,8 +22,8 @@ _IDENTIFIER = b"ET12"
 _EXTENDED_HEADER = struct.Struct("<4sIQQ")  # Magic, length, program size, where segments start.
 _DTYPES = {
     0: ("uint8", 1), 1: ("int8", 1), 2: ("int16", 2), 3: ("int32", 4), 4: ("int64", 8),
-    5: ("float16", 2), 6: ("float32", 4), 7: ("float64", 8), 9: ("complex64", 8), 10: ("complex128", 16),
-    11: ("bool", 1),
+    5: ("float16", 2), 6: ("float32", 4), 7: ("float64", 8), 9: ("complex64", 8),
+    10: ("complex128", 16), 11: ("bool", 1),
     15: ("bfloat16", 2), 27: ("uint16", 2), 28: ("uint32", 4),
 }  # fmt: skip
 

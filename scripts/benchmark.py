@@ -94,7 +94,8 @@ def measure(side: str, case: str, accuracy: bool) -> dict[str, Any]:
     graphs = [
         json.loads(line) for line in Path(os.environ["QNN_METER_LOG"]).read_text().splitlines()
     ]
-    result: dict[str, Any] = dict(figures)
+    result: dict[str, Any] = dict(figures, probes=sum(graph["probe"] for graph in graphs))
+    graphs = [graph for graph in graphs if not graph["probe"]]
     if pte.is_pte(data):
         method = pte.read(data)["forward"]
         delegates = sum(delegate.backend == "QnnBackend" for delegate in method.delegates)

@@ -13,9 +13,9 @@
 #include <string.h>
 #include <time.h>
 
-enum { BACKEND_CREATE = 1, GRAPH_ADD_NODE = 18, GRAPH_FINALIZE = 19, PROFILE_CREATE = 28,
-       PROFILE_EVENTS = 30, PROFILE_SUB_EVENTS = 31, PROFILE_EVENT_DATA = 32, PROFILE_FREE = 34,
-       SLOTS = 96, MAX_COUNTS = 4096 };
+enum { BACKEND_CREATE = 1, GRAPH_CREATE = 15, GRAPH_ADD_NODE = 18, GRAPH_FINALIZE = 19,
+       PROFILE_CREATE = 28, PROFILE_EVENTS = 30, PROFILE_SUB_EVENTS = 31, PROFILE_EVENT_DATA = 32,
+       PROFILE_FREE = 34, SLOTS = 96, MAX_COUNTS = 4096 };
 
 typedef struct { uint32_t id; const char *name; uint32_t versions[6]; void *fn[SLOTS]; } Provider;
 typedef struct { uint32_t version; const char *name, *package, *type; uint64_t rest[6]; } OpConfig;
@@ -26,7 +26,7 @@ static const Provider *real;
 static Provider metered;
 static void *backend;
 static struct { void *graph; char type[48]; int count; } counts[MAX_COUNTS];
-static int used;
+static int used, is_probe;
 
 #define REAL(slot) ((Call)real->fn[slot])
 
@@ -34,6 +34,12 @@ static uint64_t backend_create(void *log, void *config, void **handle) {
   uint64_t status = REAL(BACKEND_CREATE)(log, config, handle);
   if (!status) backend = *handle;
   return status;
+}
+
+/* hexport's audit compiles small graphs of this name, which are no part of the file. */
+static uint64_t graph_create(void *context, const char *name, void *config, void **handle) {
+  is_probe = !strcmp(name, "probe");
+  return REAL(GRAPH_CREATE)(context, name, config, handle);
 }
 
 static uint64_t graph_add_node(void *graph, OpConfig op) {
@@ -94,6 +100,7 @@ static uint64_t graph_finalize(void *graph, void *profile, void *signal) {
     const uint64_t *ids = NULL;
     uint32_t count = 0;
     fprintf(out, "{\"status\": %u, \"seconds\": %.3f, ", (unsigned)(status & 0xffff), seconds);
+    fprintf(out, "\"probe\": %d, ", is_probe);
     if (profile && !REAL(PROFILE_EVENTS)(profile, &ids, &count)) write_estimates(out, ids, count);
     fputs("\"ops\": {", out);
     write_op_counts(out, graph);
@@ -119,6 +126,7 @@ uint64_t QnnInterface_getProviders(const Provider ***providers, uint32_t *count)
     real = found[0];
     metered = *real;
     metered.fn[BACKEND_CREATE] = backend_create;
+    metered.fn[GRAPH_CREATE] = graph_create;
     metered.fn[GRAPH_ADD_NODE] = graph_add_node;
     metered.fn[GRAPH_FINALIZE] = graph_finalize;
   }

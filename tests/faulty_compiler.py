@@ -8,7 +8,10 @@ from hexport.backend.qnn.compiler import compile_context as real
 
 
 def compile_context(soc, graphs, *options):
-    if any(node.op == "Softmax" for graph in graphs.values() for node in graph.nodes):
+    for node in (node for graph in graphs.values() for node in graph.nodes if node.op == "Softmax"):
+        if os.environ["FAULT"] == "wrong":
+            node.params["beta"] = -1.0
+            continue
         if os.environ["FAULT"] == "crash":
             os.abort()
         if os.environ["FAULT"] == "hang":

@@ -5,6 +5,7 @@ import os
 import pickle
 import sys
 
+from executorch.extension.pybindings.portable_lib import _load_for_executorch_from_buffer
 from executorch.runtime import Runtime
 
 programs = {}
@@ -19,6 +20,12 @@ def load(name, data):
 
 def run(name, method, inputs):
     return programs[name].load_method(method).execute(inputs)
+
+
+def run_as_module(data, calls):
+    """As an app's `Module` does it, which gives each method memory of its own."""
+    module = _load_for_executorch_from_buffer(data)
+    return [module.run_method(method, inputs) for method, inputs in calls]
 
 
 def free(name):

@@ -135,3 +135,22 @@ def run_plan(plan, inputs):
 
 def qnn_ops(plan):
     return [node.op for part in plan.partitions for node in part.finished.nodes]
+
+
+def check_later(model, example, *later, db=40, **settings):
+    """Lowered on the example, the file is right on each of the later inputs, called in turn."""
+    model, reference = as_module(model), copy.deepcopy(as_module(model))
+    if settings.get("precision", "fp16") != "fp16":
+        settings.setdefault("calibration", [example])
+    lowered = hexport.lower(model, example, **{"soc": SOC} | settings)
+    calls = [example, *later]
+    answers = stock.run_calls(lowered.buffer, [("forward", inputs) for inputs in calls])
+    for inputs, found in zip(calls, answers, strict=True):
+        with torch.no_grad():
+            expected = tree_leaves(reference(*inputs))
+        assert_matches(found[len(found) - len(expected) :], expected, db)
+    return lowered
+
+
+def cpu_operators(lowered):
+    return {fallback.operator.split(".")[1] for fallback in lowered.report.fallbacks}

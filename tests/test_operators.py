@@ -30,6 +30,8 @@ REFUSALS = (
     "only passes data between CPU operators",
     "the example",
     "cannot tell infinity",
+    "integers that nothing bounds",
+    "differ by less than fp16 can tell",
     "Qualcomm's",
 )
 """What a sample may be left on the CPU for. Each operator must still have some on the NPU."""

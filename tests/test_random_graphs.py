@@ -4,12 +4,15 @@ import math
 import random
 
 import pytest
+import stock
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_matches, check, compiled_plan, eager, run_plan
+from support import SOC, Function, assert_matches, check, eager, export_file, placement
 
+import hexport
+from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.frontend.builder import Builder
 from hexport.backend.ir import reference
 from hexport.backend.ir.graph import Graph, Tensor
@@ -42,10 +45,8 @@ def random_step(r, x, earlier):
     dim = r.randrange(x.dim())
     other = r.choice([index for index, y in enumerate(earlier) if y.numel() == x.numel()])
     constant, view = torch.randn([r.choice([1, size]) for size in x.shape]), view_step(r, x.shape)
-    matrix, kernel = (
-        torch.randn(6, x.shape[-1]) / x.shape[-1] ** 0.5,
-        torch.randn(4, x.shape[0], 3, 3) / 4,
-    )
+    matrix = torch.randn(6, x.shape[-1]) / x.shape[-1] ** 0.5
+    kernel = torch.randn(4, x.shape[0], 3, 3) / 4
     steps = [
         *[lambda x, _: view(x)] * 5,
         lambda x, values: x + values[other].reshape(x.shape),
@@ -60,14 +61,14 @@ def random_step(r, x, earlier):
     return r.choice(steps + [lambda x, _: F.conv2d(x, kernel, padding=1)] * 4 * (x.dim() == 3))
 
 
-def random_program(seed):
+def random_program(seed, sizes=(48, 120, 360), length=14):
     r = random.Random(seed)
     torch.manual_seed(seed)
-    values, steps = [torch.randn(factors(r, r.choice([48, 120, 360])))], []
-    while len(steps) < 14:
+    values, steps = [torch.randn(factors(r, r.choice(sizes)))], []
+    while len(steps) < length:
         source = r.choice([-1, -1, -1, r.randrange(len(values))])
         step = random_step(r, values[source], values)
-        if (result := step(values[source], values)).numel() < 3000:
+        if (result := step(values[source], values)).numel() < max(3000, 4 * sizes[0]):
             steps.append((source, step))
             values.append(result)
 
@@ -84,13 +85,43 @@ def seeds(quick, total):
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, total))]
 
 
-@pytest.mark.parametrize(("precision", "db"), [("fp16", 45), ("16a8w", 28)])
-@pytest.mark.parametrize("seed", seeds(40, 300))
-def test_on_the_emulator(seed, precision, db):
-    program, inputs = random_program(seed)
-    plan = compiled_plan(program, inputs, precision)
-    assert all("Qualcomm's emulator" in fallback.reason for fallback in plan.fallbacks)
-    assert_matches(run_plan(plan, inputs), eager(program, inputs), db)
+def check_in_fp16(program, x):
+    data = export_file(program, (x,))
+    for scale in (1, 32, 1 / 32):
+        fresh = torch.randn_like(x) * scale if scale != 1 else x
+        expected = eager(program, (fresh,))
+        # Rounding the input alone can move a softmax of large scores, and no file can undo that.
+        shaken = eager(program, (fresh * (1 + torch.randn_like(x) * 2**-11),))
+        for wanted, moved, found in zip(expected, shaken, stock.run(data, [fresh]), strict=True):
+            assert_matches(found, wanted, min(45, sqnr(wanted, moved) - 12))
+    return data
+
+
+def check_in_16_bits(program, x, samples):
+    calibration = [(x,), *((torch.randn_like(x),) for _ in range(samples))]
+    lowered = hexport.lower(Function(program), x, SOC, "16a8w", calibration, min_sqnr=None)
+    assert all("Qualcomm's emulator" in fallback.reason for fallback in lowered.report.fallbacks)
+    for inputs in (x, torch.randn_like(x)):
+        assert_matches(stock.run(lowered.buffer, [inputs]), eager(program, (inputs,)), 28)
+
+
+@pytest.mark.parametrize("seed", seeds(24, 300))
+def test_fp16_at_other_scales(seed):
+    program, (x,) = random_program(seed)
+    assert placement(check_in_fp16(program, x))[0]
+
+
+@pytest.mark.parametrize("seed", seeds(26, 300))
+def test_16_bits_on_fresh_inputs(seed):
+    program, (x,) = random_program(seed)
+    check_in_16_bits(program, x, 64)
+
+
+@pytest.mark.parametrize("seed", seeds(2, 20))
+def test_tensors_over_one_mebibyte(seed):
+    program, (x,) = random_program(seed, sizes=[2**12 * 135], length=8)
+    assert placement(check_in_fp16(program, x))[0]
+    check_in_16_bits(program, x, 4)
 
 
 @pytest.mark.parametrize("seed", seeds(6, 60))

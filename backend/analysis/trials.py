@@ -1,4 +1,4 @@
-"""Runs a graph exactly, to see which of its values fp16 could not hold, and what that would cost."""
+"""Runs a graph exactly, to see which of its values fp16 could not hold, and at what cost."""
 
 import math
 from collections.abc import Collection, Sequence

@@ -61,7 +61,8 @@ def check_forms(graph: Graph, options: Options) -> None:
     """Raise RefusedError for every node that is wrong though what feeds it is right."""
     if not is_emulated():
         return
-    faults, reasons, spoiled = _faults(library_folder(), options.target, options.dlbc), {}, set()
+    faults = _faults(library_folder(), options.target, options.dlbc)
+    reasons, spoiled = dict[str, str](), set[str]()
     for node, probe in _uncleared(graph):
         if spoiled.intersection(each.origin for each in probe.nodes[:-1]):
             continue

@@ -74,7 +74,7 @@ class _Assigner:
         """Each tensor as its producer wrote it."""
         self.forms: dict[tuple[Tensor, AnyEncoding | None], Tensor] = {}
         self.clamped: set[Tensor] = set()
-        """Their encodings do a clamp's work. The compiler drops it if it fuses a change of scale."""
+        """Their encodings do a clamp's work. The compiler loses it in a change of scale."""
 
     def emit(
         self, like: Node, op: str, inputs: list[Tensor], outputs: list[Tensor], **params: Any

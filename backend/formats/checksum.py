@@ -25,6 +25,6 @@ def verified(data: Bytes) -> memoryview:
 
 
 def with_checksum(data: Bytes) -> bytes:
-    """The .pte, such that `hexport.load` notices damage anywhere in it. `lower` does this itself."""
+    """The .pte, such that `hexport.load` notices damage anywhere in it. `lower` does this."""
     body = verified(data)
     return b"".join([body, _TRAILER.pack(zlib.crc32(body), _MARK)])

@@ -113,7 +113,7 @@ def share_state(
     Returns the shared buffers, and the methods that use one after an earlier method does. A method
     that is loaded late must not reset them, so they start as zeros, as planned memory does.
     """
-    users = defaultdict(list)
+    users = defaultdict[int, list[Any]](list)
     for method, (program, exported) in methods.items():
         kept = {spec.target for spec in exported.graph_signature.input_specs}
         for name, tensor in program.initial_state().values():

@@ -40,7 +40,7 @@ class Scenario:
 
 def _ranges_by_node(program: Program, ranges: InputRanges) -> dict[Node, Range]:
     nodes = program.user_inputs
-    known: dict[str | int, Node] = {n.name: n for n in nodes} | dict(enumerate(nodes))  # type: ignore[operator]
+    known: dict[str | int, Node] = {n.name: n for n in nodes} | dict(enumerate(nodes))
     found = {}
     for key, limits in (
         ranges if isinstance(ranges, Mapping) else dict(enumerate(ranges or ()))
@@ -146,7 +146,7 @@ class Survey:
         for node in filter(self._tensors.__contains__, self.program.operators):
             target, dtype = target_of(node), results_of(node)[0].dtype
             if target in _REMAINDERS and dtype.is_floating_point:
-                size = abs(node.args[1])  # type: ignore[arg-type]
+                size = abs(float(node.args[1]))  # type: ignore[arg-type]
                 told[self._tensors[node]] = Facts(Bounds(-size, size))
             elif dtype == torch.int64 and self._may_widen(node):
                 told[self._tensors[node]] = Facts(ANY, Trait.WIDE)

@@ -150,7 +150,8 @@ class Guard:
     def settle(self, ends: Ends) -> list[str]:
         """Rescale the graph, or raise. Returns a note on each trial that it still fails."""
         notes = [
-            f"{_where(scenario).capitalize()}, an exponential or a division takes a result past fp16's 65504."
+            f"{_where(scenario).capitalize()}, an exponential or a division takes a result past "
+            "fp16's 65504."
             for scenario, trial in self._trials
             if self._explodes(scenario, trial)
         ]

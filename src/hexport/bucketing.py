@@ -35,7 +35,8 @@ def _shapes_when_cut(captured: Captured, axes: Sequence[Axis], length: int) -> l
 def followed_axes(buckets: Sequence[Captured]) -> list[tuple[int, int, int, int]]:
     """Rows of an output, counted from the end, its axis, and the input and axis that it follows."""
     given = [[tuple(getattr(x, "shape", ())) for x in b.inputs.flat] for b in buckets if b.inputs]
-    results, rows = varying_axes([_output_shapes(bucket) for bucket in buckets]), {}
+    results = varying_axes([_output_shapes(bucket) for bucket in buckets])
+    rows: dict[Any, Any] = {}
     for sizes, axes in varying_axes(given).items():
         if len(axes) == 1 or sizes not in results:
             continue
