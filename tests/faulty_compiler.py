@@ -10,7 +10,7 @@ from hexport.backend.qnn.compiler import compile_context as real
 def compile_context(soc, graphs, *options):
     for node in (node for graph in graphs.values() for node in graph.nodes if node.op == "Softmax"):
         if os.environ["FAULT"] == "wrong":
-            node.params["beta"] = -1.0
+            node.params["beta"] = 4.0
             continue
         if os.environ["FAULT"] == "crash":
             os.abort()

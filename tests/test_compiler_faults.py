@@ -48,7 +48,7 @@ WORKED_ROUND = {
     "rows of 16": (lambda x: x[torch.arange(500) * 7 % 300] * 2, [(300, 16)]),
     "a shallow RMS norm": (lambda x: F.rms_norm(x, [24]), [(1, 11, 20, 24)]),
     "a sum along a softmax": (expected_position, [(4, 300)]),
-    "a long sum of a quiet signal": (lambda x: (x - x.mean(-1, True)).sum(-1) + 1, [(2, 4096)]),
+    "a long sum that cancels": (lambda x: (x - x.flip(-1)).sum(-1) + 9, [(2, 4096)]),
     "a clamp before a join": (clamped_then_joined, [(32, 8), (32, 8)]),
 }
 
@@ -57,7 +57,7 @@ WORKED_ROUND = {
 @pytest.mark.parametrize("name", WORKED_ROUND)
 def test_known_faults_are_worked_round_on_the_npu(name, precision, db):
     function, shapes = WORKED_ROUND[name]
-    check(function, tuple(map(r, shapes)), precision, db=db if "quiet" not in name else 15)
+    check(function, tuple(map(r, shapes)), precision, db=db)
 
 
 @pytest.fixture
@@ -86,7 +86,13 @@ def test_an_uncleared_form_is_tried_once_and_a_cleared_one_never(monkeypatch):
     tried, real = [], probes.fault_in
     monkeypatch.setattr(probes, "fault_in", lambda *a: tried.append(a[0]) or real(*a))
     model, x = nn.Sequential(*(nn.Linear(24, 24) for _ in range(6))), r(3, 24)
+    (part,) = compiled_plan(model, (x,)).partitions
+    own = {
+        f for node in part.finished.nodes for f in forms.forms_of(node, part.finished.producers())
+    }
+    monkeypatch.setattr(forms, "cleared", lambda _: own)
     audit._faults.cache_clear()
+    tried.clear()
     hexport.lower(model, x, SOC)
     assert not tried
     monkeypatch.setattr(forms, "cleared", lambda _: frozenset())

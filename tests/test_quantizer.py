@@ -190,11 +190,12 @@ def test_training_recovers_accuracy_on_handwritten_digits():
     digits = load_digits()
     images, labels = torch.tensor(digits.data).float() / 16, torch.tensor(digits.target)
     train = images[::2].contiguous(), labels[::2]
-    model = nn.Sequential(nn.Linear(64, 8), nn.Tanh(), nn.Linear(8, 10))
+    model = nn.Sequential(nn.Linear(64, 5), nn.Tanh(), nn.Linear(5, 10))
 
     def fit(module, steps, rate):
         optimizer = torch.optim.Adam(module.parameters(), rate)
-        for _ in range(steps):
+        for step in range(steps):
+            optimizer.param_groups[0]["lr"] = rate * (1 - step / steps)
             optimizer.zero_grad()
             F.cross_entropy(module(train[0]), train[1]).backward()
             optimizer.step()
@@ -203,14 +204,14 @@ def test_training_recovers_accuracy_on_handwritten_digits():
         exported = torch.export.export(copy.deepcopy(model), (train[0],)).module()
         prepared = prepare_qat_pt2e(exported, HtpQuantizer("8a4w", per_channel=False, qat=True))
         prepared(train[0])
-        fit(prepared, steps, 0.005)
+        fit(prepared, steps, 0.01)
         data = export_file(convert_pt2e(prepared), train[:1])
         assert placement(data) == (1, [])
         return F.cross_entropy(stock.run(data, train[:1])[0], train[1])
 
     fit(model, 400, 0.05)
     in_float = F.cross_entropy(model(train[0]), train[1])
-    untrained, trained = loss_after(0), loss_after(150)
+    untrained, trained = loss_after(0), loss_after(300)
     assert untrained - trained > (untrained - in_float) / 2 > 0
 
 

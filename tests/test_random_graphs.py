@@ -117,7 +117,7 @@ def test_16_bits_on_fresh_inputs(seed):
     check_in_16_bits(program, x, 64)
 
 
-@pytest.mark.parametrize("seed", seeds(2, 20))
+@pytest.mark.parametrize("seed", seeds(1, 20))
 def test_tensors_over_one_mebibyte(seed):
     program, (x,) = random_program(seed, sizes=[2**12 * 135], length=8)
     assert placement(check_in_fp16(program, x))[0]

@@ -1,11 +1,13 @@
 """Brings an ATen graph into the vocabulary of the lowerings, without tracing it all again."""
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch._decomp import decomposition_table
+from torch._export.verifier import SpecViolationError
 from torch.export import ExportedProgram, default_decompositions
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -178,6 +180,18 @@ def _rank_before_squashing(graph: Graph) -> None:
             node.update_arg(0, source.args[0])
 
 
+def _functional(exported: ExportedProgram) -> ExportedProgram:
+    try:
+        return exported.run_decompositions({})
+    except SpecViolationError:  # PyTorch cannot describe one value written to two buffers.
+        twin = copy.deepcopy(exported)
+        for write in twin.graph.find_nodes(op="call_function", target=aten.copy_.default):
+            with twin.graph.inserting_before(write):
+                write.update_arg(1, splicing.insert(write, aten.clone.default, write.args[1]))
+        twin.graph_module.recompile()
+        return twin.run_decompositions({})
+
+
 def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program:
     """A copy of the program that changes nothing in place, in operators that have lowerings."""
     graph = Graph()
@@ -193,7 +207,7 @@ def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program
                 {"dtype": fake.dtype},
             )
     if not remove_mutation(graph):
-        functional = exported.run_decompositions({})
+        functional = _functional(exported)
         if not any(map(mutates, functional.graph.nodes)):
             return normalized(functional, cast_indices)
         return Program(functional)

@@ -4,11 +4,12 @@ import copy
 import operator
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensor
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ModuleCallEntry
 from torch.export.graph_signature import (
     ExportGraphSignature,
     InputKind,
@@ -19,7 +20,7 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import TreeSpec, tree_leaves, tree_map_only
 
 from hexport.backend.errors import LoweringError
 from hexport.backend.frontend import ops  # noqa: F401 - ExecuTorch's own operators come with it
@@ -295,11 +296,26 @@ class Program:
             graph_signature=ExportGraphSignature([specs[node] for node in order], outputs),
             state_dict=state,
             range_constraints=old.range_constraints,
-            module_call_graph=old.module_call_graph[:1],
+            module_call_graph=[_with_plain_tuples(entry) for entry in old.module_call_graph[:1]],
             example_inputs=old.example_inputs,
             constants=constants,
             verifiers=old.verifiers,
         )
+
+
+def _with_plain_tuples(entry: ModuleCallEntry) -> ModuleCallEntry:
+    """ExecuTorch cannot store the named tuples that operators such as `topk` return."""
+
+    def plain(spec: TreeSpec) -> TreeSpec:
+        if spec.is_leaf():
+            return spec
+        kind = tuple if spec.type.__module__ == "torch.return_types" else spec.type
+        return TreeSpec(kind, spec.context, list(map(plain, spec.children())))
+
+    signature = entry.signature and replace(
+        entry.signature, out_spec=plain(entry.signature.out_spec)
+    )
+    return replace(entry, signature=signature)
 
 
 # Other operators may print, count or draw numbers without saying so in their schema.

@@ -90,8 +90,13 @@ def choose(
         if not stuck:
             factors |= dict.fromkeys(region, factor)
         elif keep_arithmetic or not all(is_movable(node) for _, node in around):
-            ends |= dict.fromkeys(at_ends, factor)
+            ends |= dict.fromkeys(at_ends, _as_one_step(factor))
     return factors, ends
+
+
+def _as_one_step(factor: float) -> float:
+    """A factor must itself fit fp16, and so must its inverse."""
+    return min(max(factor, SMALLEST_PRECISE), 1 / SMALLEST_PRECISE)
 
 
 def _fits(peak: float, factor: float) -> bool:
@@ -108,7 +113,7 @@ class _Rescaler:
                 return x if ratio == 1 else scaled(x, 0, np.full(x.shape[0], ratio))
         if ratio == 1 and not result:
             return x
-        step = min(max(ratio, SMALLEST_PRECISE), 1 / SMALLEST_PRECISE)  # It too must fit.
+        step = _as_one_step(ratio)
         factor = Tensor.of(np.full([1] * len(x.shape), step, FLOAT))
         written = result if result and step == ratio else Tensor(x.shape)
         self.nodes.append(
