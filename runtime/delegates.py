@@ -27,6 +27,14 @@ def _memory(tensor: torch.Tensor) -> Array:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
 
 
+def _require_32_bits(integers: torch.Tensor) -> None:
+    if not torch.equal(integers.int().long(), integers.long()):
+        raise InvalidInputError(
+            "An int64 for the NPU does not fit the 32 bits that it computes in. Lower with the "
+            "input's range in input_ranges, which moves its arithmetic to the CPU."
+        )
+
+
 class Delegates:
     """Owns all that a file's delegates hold."""
 
@@ -71,8 +79,11 @@ class Delegates:
             passed.index(t) if t in passed else own[tie(t) or t.name]
             for t in graph.inputs + graph.outputs
         ]
+        wide = [passed.index(t) for t in graph.inputs if t in passed and t.dtype == np.int64]
 
         def run(tensors: Sequence[torch.Tensor]) -> None:
+            for position in wide:
+                _require_32_bits(tensors[position])
             bound = [tensors[source] if isinstance(source, int) else source for source in sources]
             memory = dict(zip(graph.inputs + graph.outputs, map(_memory, bound), strict=True))
             results = context.run(method, {tensor.name: memory[tensor] for tensor in graph.inputs})

@@ -43,6 +43,7 @@ MOST_PASSES, MOST_PASSES_ELEMENTWISE = 5, 2
 """A form that has passed this often is not tried again."""
 MOST_MULTIPLICATIONS, MOST_BYTES = 1.5e9, 2**24
 NETWORK_EVERY = 40
+SEEDS = sorted({*range(2858), *range(0, 9520, NETWORK_EVERY)})
 
 
 def family(form: str) -> str:
@@ -143,16 +144,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
-    parser.add_argument(
-        "--seeds", nargs="+", type=int, default=[12_000], metavar="N", help="as for range()"
-    )
+    parser.add_argument("--seeds", nargs="+", type=int, metavar="N", help="as for range()")
     parser.add_argument("--tally", type=Path, help="a file that keeps every trial")
     parser.add_argument("--write", action="store_true")
     arguments = parser.parse_args()
     logging.disable()
     warnings.simplefilter("ignore")
     tally = Tally(arguments.tally)
-    for seed in range(*arguments.seeds):
+    for seed in range(*arguments.seeds) if arguments.seeds else SEEDS:
         try:
             for graph, options in finished_graphs(seed):
                 try_nodes(graph, options, tally, seed)

@@ -182,3 +182,14 @@ def test_proved_bounds_hold(steps, low, high):
     for x in [*torch.empty(20, 6).uniform_(low, high), *torch.where(r(20, 6) > 0, 1.0 * low, high)]:
         slack = 1e-4 * (1 + known.size)
         assert known.low - slack <= function(x).min() <= function(x).max() <= known.high + slack
+
+
+def test_integers_past_32_bits_are_right_if_foreseen_and_else_refused():
+    def elapsed(t):
+        return t - t[0]
+
+    small, large = tensor([3, 40, 500]), tensor([3, 2**33, 2**41])
+    check_later(elapsed, (large,), (small,))
+    check_later(elapsed, (small,), (large,), input_ranges=[(0, 2**62)])
+    with pytest.raises(hexport.InvalidInputError, match="32 bits"):
+        hexport.load(check_later(elapsed, (small,)).buffer)(large)
