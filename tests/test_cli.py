@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import Function
+from support import Function, assert_matches
 from torch import nn
 from torch import randn as r
 
@@ -147,3 +147,12 @@ def test_names_stay_text_in_the_page():
     model.add_module("<img src=x onerror=f>", Function(lambda x: x.tanh().fmod(2)))
     page = hexport.lower(model, r(4)).report.html(hexport.compare(model, r(4)))
     assert "&lt;img" in page and "<img" not in page
+
+
+def test_an_inputs_range_can_be_declared(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    torch.export.save(torch.export.export(Function(torch.sin), (torch.arange(4),)), "m.pt2")
+    command = ["lower", "m.pt2", "--strict", "-o", "m.pte"]
+    assert main(command) == 3
+    assert main([*command, "--input-range", "0=-5:60"]) == 0
+    assert_matches(hexport.load("m.pte")(torch.arange(50, 54)), torch.arange(50, 54).sin())

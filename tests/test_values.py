@@ -193,3 +193,16 @@ def test_integers_past_32_bits_are_right_if_foreseen_and_else_refused():
     check_later(elapsed, (small,), (large,), input_ranges=[(0, 2**62)])
     with pytest.raises(hexport.InvalidInputError, match="32 bits"):
         hexport.load(check_later(elapsed, (small,)).buffer)(large)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.exp() / x.exp().sum(-1, True),
+        lambda x: x.exp().sum(-1).log(),
+        lambda x: x.softmax(-1).log(),
+        lambda x: x.sigmoid().log(),
+    ],
+)
+def test_an_exponential_on_the_way_to_a_result_that_fits(function):
+    check_later(function, (r(4, 64) / 2,), (r(4, 64) * 12,))

@@ -9,7 +9,7 @@ from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.analysis.hazards import WIDEST_ANGLE
 from hexport.backend.errors import RefusedError
 from hexport.backend.ir import kinds, reference
-from hexport.backend.ir.graph import FLOAT, HALF_MAX, Graph, Node, Tensor
+from hexport.backend.ir.graph import FLOAT, Graph, Node, Tensor
 from hexport.backend.ir.reference import to_half
 
 SMALLEST_PRECISE = 2.0**-14
@@ -69,10 +69,6 @@ class Trial:
 
     def above(self, limit: float) -> set[Tensor]:
         return {tensor for tensor, peak in self.peaks.items() if peak > limit}
-
-    @property
-    def overflows_at_the_end(self) -> bool:
-        return any(self.peaks.get(tensor, 0) > HALF_MAX for tensor in self.graph.outputs)
 
     def _in_half(self, spoiled: Collection[Tensor]) -> tuple[list[torch.Tensor], list[Node]]:
         """The outputs with only these tensors in fp16, and the roundings that then go otherwise."""

@@ -32,6 +32,11 @@ _DRAW_LIKE = {
 """ExecuTorch has kernels only for the second of each pair."""
 _CHECKS = (aten._assert_tensor_metadata.default, aten._assert_async.msg, aten._assert_async.default)
 _SQUASH = (aten.sigmoid.default, aten.tanh.default)
+_WITH_LOGARITHM = {
+    aten.sigmoid.default: aten.log_sigmoid.default,
+    aten.softmax.int: aten.log_softmax.int,
+    aten._softmax.default: aten._log_softmax.default,
+}
 _NORMALIZE_ROWS = (
     aten.softmax.int,
     aten._softmax.default,
@@ -180,6 +185,18 @@ def _rank_before_squashing(graph: Graph) -> None:
             node.update_arg(0, source.args[0])
 
 
+def _keeps_type(node: Node) -> bool:
+    return results_of(node)[0].dtype == results_of(node.all_input_nodes[0])[0].dtype
+
+
+def _logarithms_in_one_step(graph: Graph) -> None:
+    """log(softmax(x))  =>  log_softmax(x), since small probabilities vanish in fp16."""
+    for node in graph.nodes:
+        source: Any = node.args[0] if node.target == aten.log.default else None
+        if source and source.target in _WITH_LOGARITHM and _keeps_type(source):
+            node.target, node.args = _WITH_LOGARITHM[source.target], source.args
+
+
 def _functional(exported: ExportedProgram) -> ExportedProgram:
     try:
         return exported.run_decompositions({})
@@ -214,6 +231,7 @@ def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program
     if cast_indices:
         _cast_indices(graph)
     _rank_before_squashing(graph)
+    _logarithms_in_one_step(graph)
     program = Program(exported, graph)
     if complex_numbers.as_pairs(graph, set(program.constants), _decomposed):
         program = Program(exported, graph)

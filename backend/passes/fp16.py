@@ -49,9 +49,9 @@ class EndsOutOfRange(Exception):
 
 
 class Guard:
-    def __init__(self, graph: Graph, given: Mapping[Tensor, Facts]) -> None:
-        """Raises RefusedError for what is unsafe on any input."""
-        self.graph, self._given = graph, given
+    def __init__(self, graph: Graph, given: Mapping[Tensor, Facts], results: set[Tensor]) -> None:
+        """Raises RefusedError for what is unsafe on any input. `results` are the program's own."""
+        self.graph, self._given, self._results = graph, given, results
         self._values = Values(graph, given)
         self._trials: list[tuple[Scenario, Trial]] = []
         if reasons := hazards.escaping_constants(self._values):
@@ -67,9 +67,9 @@ class Guard:
 
     def _explodes(self, scenario: Scenario, trial: Trial) -> bool:
         """An exponential or a pole takes the result itself out of fp16, on made-up inputs."""
-        if scenario.is_example or not trial.overflows_at_the_end:
-            return False
         past = trial.above(HALF_MAX)
+        if scenario.is_example or past.isdisjoint(self._results):
+            return False
         return any(
             node.op in _OUTGROW_ANY_FORMAT
             and past.isdisjoint(node.inputs)
@@ -191,7 +191,10 @@ def guarded(
     """These nodes as a simplified graph, ready to be tried on the survey's scenarios."""
     graph = translate(survey.program, nodes, inputs, outputs, edge, survey.finite_masks)
     simplify(graph, in_fp16)
-    return Guard(graph, dict(zip(graph.inputs, map(survey.facts, inputs), strict=True)))
+    given = dict(zip(graph.inputs, map(survey.facts, inputs), strict=True))
+    final = set(survey.program.graph.output_node().all_input_nodes)
+    ends = zip(graph.outputs, outputs, strict=True)
+    return Guard(graph, given, {tensor for tensor, node in ends if node in final})
 
 
 @contextlib.contextmanager

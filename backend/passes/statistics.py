@@ -183,7 +183,7 @@ def mean_by_constant(g: Rewriter, node: Node) -> Value | None:
 
 
 def mean_by_count(g: Rewriter, node: Node) -> Value | None:
-    """sum(x) / count  =>  sum(x / unit) / count * unit, where the unit is 1 unless sums overflow."""
+    """sum(x) / count  =>  sum(x / unit) / count * unit, with a unit of 1 unless sums overflow."""
     total = node.op == DIVIDE and _through_reshapes(g, node.inputs[0], "ReduceSum")
     if not total or node.output.dtype != FLOAT or node.output.encoding:
         return None
