@@ -21,7 +21,7 @@ from typing import Any
 from zlib import crc32
 
 import torch
-from sweep_models import network_case, operator_case
+from sweep_models import long_network_case, network_case, operator_case
 
 from hexport import HexportError
 from hexport.backend.analysis.cost import multiplications
@@ -43,7 +43,8 @@ MOST_PASSES, MOST_PASSES_ELEMENTWISE = 5, 2
 """A form that has passed this often is not tried again."""
 MOST_MULTIPLICATIONS, MOST_BYTES = 1.5e9, 2**24
 NETWORK_EVERY = 40
-SEEDS = sorted({*range(2858), *range(0, 9520, NETWORK_EVERY)})
+LONG_NETWORKS = range(10**6, 10**6 + 16)
+SEEDS = sorted({*range(2858), *range(0, 9520, NETWORK_EVERY), *LONG_NETWORKS})
 
 
 def family(form: str) -> str:
@@ -97,7 +98,9 @@ def finished_graphs(seed: int) -> Iterator[tuple[Graph, Options]]:
     r = random.Random(seed)
     torch.manual_seed(seed)
     scheme, options = r.choice(SCHEMES), Options.create(r.choice(SOCS))
-    if seed % NETWORK_EVERY:
+    if seed in LONG_NETWORKS:
+        (model, inputs), scheme = long_network_case(r), ("fp16", "16a8w", "fp16", "8a8w")[seed % 4]
+    elif seed % NETWORK_EVERY:
         megabytes = math.exp(r.uniform(*map(math.log, r.choice(MEGABYTES))))
         model, inputs = operator_case(r, int(megabytes * 2**20) // (1 if scheme == "8a8w" else 2))
     else:

@@ -274,6 +274,30 @@ class _Network(nn.Module):
         return self.model(**dict(zip(self.names, inputs, strict=True)))[0]
 
 
+def long_network_case(r: Random) -> Case:
+    """One layer over a thousand tokens or more, as for speech and large images."""
+    heads, tokens = r.choice([4, 6, 8]), r.choice([1000, 1200, 1500])
+    if r.random() < 0.4:
+        config = transformers.ViTConfig(
+            hidden_size=heads * 64,
+            num_hidden_layers=1,
+            num_attention_heads=heads,
+            intermediate_size=heads * 128,
+            image_size=r.choice([512, 576]),
+        )
+        model = transformers.ViTModel(config)
+        return _Network(model, "pixel_values"), (torch.randn(1, 3, *[config.image_size] * 2),)
+    config = transformers.WhisperConfig(
+        d_model=heads * 64,
+        encoder_layers=1,
+        encoder_attention_heads=heads,
+        decoder_layers=0,
+        max_source_positions=tokens,
+    )
+    model = transformers.WhisperModel(config).encoder
+    return _Network(model, "input_features"), (torch.randn(1, 80, 2 * tokens),)
+
+
 def network_case(r: Random) -> Case:
     """A shallow network of a usual kind and width, for the forms that whole models give."""
     heads, width = r.choice([(4, 64), (6, 64), (8, 32), (12, 32), (12, 64)])
