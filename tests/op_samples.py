@@ -106,6 +106,10 @@ def _written():
     add(aten.instance_norm, image, *norm, False, 0.1, 1e-5, False)
     add(aten._safe_softmax, image, -1)
     add(aten.lift_fresh_copy, image)
+    add(aten.sort.default, image, -1, True)
+    for suffix in ("", "_copy"):
+        add(getattr(aten, f"view_as_complex{suffix}"), r(3, 5, 2))
+        add(getattr(aten, f"view_as_real{suffix}"), r(3, 5, dtype=torch.complex64))
     add(aten.detach.default, image)
     add(aten.type_as, image > 0, image)
     add(aten.to.other, image, image > 0)
@@ -158,7 +162,7 @@ def _written():
 def _is_usable(target, args, kwargs):
     """Whether fp16 can hold what goes in and what comes out."""
     tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-    plain = (torch.float32, torch.int64, torch.int32, torch.bool)
+    plain = (torch.float32, torch.complex64, torch.int64, torch.int32, torch.bool)
     try:
         target._schema.arguments[len(args) - 1]
         results = tree_leaves(target(*_in_fp16(args), **kwargs))
@@ -166,7 +170,7 @@ def _is_usable(target, args, kwargs):
         return False
     if not any(x.numel() for x in tensors) or not results or not results[0].numel():
         return False
-    return all(x.dtype in plain and (x.float().abs() < 3e4).all() for x in tensors + results)
+    return all(x.dtype in plain and ((x * 1.0).abs() < 3e4).all() for x in tensors + results)
 
 
 def samples_of(target, most):

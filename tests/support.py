@@ -110,7 +110,7 @@ def own_ranges(inputs):
     """Declares that the inputs go no further than these do."""
     return [
         (min(x.min().item(), 0), max(x.max().item(), 0))
-        if x.numel() and x.dtype != torch.bool and x.isfinite().all()
+        if x.numel() and x.dtype not in (torch.bool, torch.complex64) and x.isfinite().all()
         else None
         for x in inputs
     ]

@@ -73,6 +73,8 @@ def check_operator(target, most):
     actual = iter(run_plan(plan, inputs))
     for sample, results in zip(samples, function(*[x.clone() for x in inputs]), strict=True):
         for expected, found in zip(tree_leaves(results), actual, strict=False):
+            if expected.is_complex():
+                expected, found = map(torch.view_as_real, (expected, found))
             if target in INDICES_MAY_TIE and expected is results[1]:
                 source, dim = (
                     sample[0][0],

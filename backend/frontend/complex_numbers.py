@@ -63,8 +63,12 @@ _RULES: dict[Any, Rule] = _TRANSFORMS | {
     aten.sqrt: lambda x: x**0.5,
     aten.square: lambda x: x * x,
     aten.sub: lambda x, y, alpha=1: Pair.of(x) - (y if alpha == 1 else Pair.of(y) * alpha),
-    aten.view_as_complex: lambda x: Pair(*x.unbind(-1)),
-    aten.view_as_real: lambda x: torch.stack([x.real, x.imag], -1),
+    **dict.fromkeys(
+        (aten.view_as_complex, aten.view_as_complex_copy), lambda x: Pair(*x.unbind(-1))
+    ),
+    **dict.fromkeys(
+        (aten.view_as_real, aten.view_as_real_copy), lambda x: torch.stack([x.real, x.imag], -1)
+    ),
     aten.linalg_vector_norm: lambda x, *a, **k: aten.linalg_vector_norm(x.abs(), *a, **k),
 }
 _LINEAR = {
