@@ -49,6 +49,8 @@ WORKED_ROUND = {
     "a shallow RMS norm": (lambda x: F.rms_norm(x, [24]), [(1, 11, 20, 24)]),
     "a sum along a softmax": (expected_position, [(4, 300)]),
     "a long sum that cancels": (lambda x: (x - x.flip(-1)).sum(-1) + 9, [(2, 4096)]),
+    "a mean of a slice": (lambda x: (y := (x.relu() - 0.3)[110:]) - y.mean() * 9, [(360,)]),
+    "a softmax of nearly equal scores": (lambda x: (x / 99).softmax(-1) @ torch.eye(3), [(32, 3)]),
     "a clamp before a join": (clamped_then_joined, [(32, 8), (32, 8)]),
 }
 

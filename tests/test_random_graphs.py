@@ -72,10 +72,10 @@ def random_program(seed, sizes=(48, 120, 360), length=14):
             steps.append((source, step))
             values.append(result)
 
-    def program(x):
-        values = [x]
+    def program(x, stored=lambda value: value):
+        values = [stored(x)]
         for source, step in steps:
-            values.append(step(values[source], values))
+            values.append(stored(step(values[source], values)))
         return values[-1] + 0.5, values[-4] + 0.5, values[7] + 0.5
 
     return program, (values[0],)
@@ -90,10 +90,10 @@ def check_in_fp16(program, x):
     for scale in (1, 32, 1 / 32):
         fresh = torch.randn_like(x) * scale if scale != 1 else x
         expected = eager(program, (fresh,))
-        # Rounding the input alone can move a softmax of large scores, and no file can undo that.
-        shaken = eager(program, (fresh * (1 + torch.randn_like(x) * 2**-11),))
+        # A softmax of large scores magnifies any rounding before it, in any fp16 file.
+        shaken = program(fresh, lambda y: y * (1 + torch.randn_like(y) * 2**-11))
         for wanted, moved, found in zip(expected, shaken, stock.run(data, [fresh]), strict=True):
-            assert_matches(found, wanted, min(45, sqnr(wanted, moved) - 12))
+            assert_matches(found, wanted, min(45, sqnr(wanted, moved) - 12) if scale > 1 else 45)
     return data
 
 

@@ -18,6 +18,7 @@ from hexport.backend.ir.graph import (
     BOOL,
     FLOAT,
     HALF,
+    HALF_MAX,
     INT,
     Graph,
     Node,
@@ -51,6 +52,15 @@ def _widened(encoding: Encoding, bits: int, symmetric: bool = False) -> Encoding
     if encoding.bits == bits and (not symmetric or encoding.zero_point == 2 ** (bits - 1)):
         return encoding
     return Encoding.covering(*encoding.range, bits, symmetric)
+
+
+def _fails_in_16_bits(node: Node, x: Encoding | None, result: Encoding) -> bool:
+    """A softmax of scores that hardly differ, or a long sum by depth after a softmax or a slice."""
+    if node.op == "Softmax" and x:
+        return x.range[1] - x.range[0] < _NARROWEST_16_BIT_SCORES
+    shape = node.inputs[0].shape
+    by_depth = node.op in _SUMS and len(shape) - 1 in node.params["axes"]
+    return by_depth and shape[-1] > _DEEPEST_16_BIT_SUM and max(map(abs, result.range)) < HALF_MAX
 
 
 def _within_accumulator(node: Node, x: Encoding, result: Encoding) -> Encoding:
@@ -244,7 +254,13 @@ class _Assigner:
                 for t, e in read.items()
                 if e.zero_point and self.made.get(t) in self.clamped
             }
-        if node.op in ("ReduceMean", "ReduceSum") and result and bits == 16:
+        if (
+            bits == 16
+            and result
+            and _fails_in_16_bits(node, same_width.get(node.inputs[0]), result)
+        ):
+            return
+        if node.op in _SUMS and result and bits == 16:
             result = _within_accumulator(node, same_width[node.inputs[0]], result)
         variants = [same_width]
         if node.op in ("MatMul", *CHANNEL_AXES) and bits == 16 and node.inputs[1] in read:
@@ -257,6 +273,8 @@ class _Assigner:
                 yield [(known | constants).get(tensor) for tensor in node.inputs], result
 
 
+_SUMS = {"ReduceMean", "ReduceSum"}
+_NARROWEST_16_BIT_SCORES, _DEEPEST_16_BIT_SUM = 1.0, 128
 _MOVE_BOOLS = {"Reshape", "Transpose", "Concat"}
 _LEAST_8_BIT_PEAK = 0.1
 """HTP's 8-bit softmax is off by 0.002, however fine the steps of its result."""

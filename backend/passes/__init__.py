@@ -54,6 +54,5 @@ def legalize(graph: Graph) -> None:
     apply(graph, joins.fold_long_joins)
     apply(graph, joins.gather_by_height)
     apply(graph, domains.precise_sigmoids(graph))
-    domains.sum_probabilities_in_fp16(graph)
     apply(graph, domains.within_domain)
     apply(graph, domains.norm_as_rows)

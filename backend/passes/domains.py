@@ -9,8 +9,8 @@ import math
 from hexport.backend.analysis.values import before_layers
 from hexport.backend.frontend.value import Value
 from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import FLOAT, HALF_MAX, HALF_TINY, Graph, Node, Tensor
-from hexport.backend.ir.kinds import DIVIDE, ELEMENTWISE, PERIODIC, REARRANGEMENTS
+from hexport.backend.ir.graph import FLOAT, HALF_MAX, HALF_TINY, Graph, Node
+from hexport.backend.ir.kinds import DIVIDE, PERIODIC
 from hexport.backend.passes.engine import Rewriter, Rule
 
 _BOUNDS = {
@@ -19,7 +19,6 @@ _BOUNDS = {
     "ElementWiseAtan": (-4096.0, 4096.0),
 }
 _TURN = 6.28125  # 2 pi to eight bits, so that its multiples are exact.
-_LONGEST_PLAIN_SOFTMAX = 128
 _TABULATED, _WIDEST_TABLE = {"Gelu", "Sigmoid", "Tanh"}, 256
 """On 16-bit integers these interpolate in a table, which over a wide range misses their bend."""
 
@@ -50,19 +49,6 @@ def precise_sigmoids(graph: Graph) -> Rule:
         return result
 
     return rule
-
-
-def sum_probabilities_in_fp16(graph: Graph) -> None:
-    """In 16 bits, a sum along a long softmax saturates, whatever arithmetic lies between."""
-    weighted: set[Tensor] = set()
-    for node in graph.nodes:
-        follows = not weighted.isdisjoint(node.inputs)
-        if (node.op == "Softmax" and node.output.shape[-1] > _LONGEST_PLAIN_SOFTMAX) or (
-            follows and (node.op in ELEMENTWISE or node.op in REARRANGEMENTS)
-        ):
-            weighted.add(node.output)
-        elif follows and node.op in ("ReduceMean", "ReduceSum"):
-            node.delicate = True
 
 
 def within_domain(g: Rewriter, node: Node) -> Value | None:
