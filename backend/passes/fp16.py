@@ -123,7 +123,9 @@ class Guard:
             return chain, "fp16 rounds to other integers"
         past = self._unmasked(trial.above(HALF_MAX))
         if not past.isdisjoint(self.graph.outputs) or trial.is_spoiled_by(past):
-            return self._touching(past), "its values are past fp16's 65504 or not finite"
+            nodes = self._touching(past)
+            exponents = self._arithmetic_behind(n for n in nodes if n.op == _EXP)  # It magnifies.
+            return [*nodes, *exponents], "its values are past fp16's 65504 or not finite"
         for nodes, fault in (
             (trial.wide_angles, "fp16 is too coarse for angles this large"),
             (trial.cancelling, "it subtracts values that fp16 cannot tell apart"),
