@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SOC, Function, assert_matches, check, eager, export_file, placement
+from support import SOC, Function, assert_matches, check, eager
 
 import hexport
 from hexport.backend.analysis.accuracy import sqnr
@@ -85,8 +85,14 @@ def seeds(quick, total):
     return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, total))]
 
 
+def file_on_the_npu(program, x, *settings):
+    lowered = hexport.lower(Function(program), x, SOC, *settings, min_sqnr=None)
+    assert all("Qualcomm's emulator" in fallback.reason for fallback in lowered.report.fallbacks)
+    return lowered.buffer
+
+
 def check_in_fp16(program, x):
-    data = export_file(program, (x,))
+    data = file_on_the_npu(program, x)
     for scale in (1, 32, 1 / 32):
         fresh = torch.randn_like(x) * scale if scale != 1 else x
         expected = eager(program, (fresh,))
@@ -94,24 +100,22 @@ def check_in_fp16(program, x):
         shaken = program(fresh, lambda y: y * (1 + torch.randn_like(y) * 2**-11))
         for wanted, moved, found in zip(expected, shaken, stock.run(data, [fresh]), strict=True):
             assert_matches(found, wanted, min(45, sqnr(wanted, moved) - 12) if scale > 1 else 45)
-    return data
 
 
 def check_in_16_bits(program, x, samples):
     calibration = [(x,), *((torch.randn_like(x),) for _ in range(samples))]
-    lowered = hexport.lower(Function(program), x, SOC, "16a8w", calibration, min_sqnr=None)
-    assert all("Qualcomm's emulator" in fallback.reason for fallback in lowered.report.fallbacks)
+    data = file_on_the_npu(program, x, "16a8w", calibration)
     for inputs in (x, torch.randn_like(x)):
-        assert_matches(stock.run(lowered.buffer, [inputs]), eager(program, (inputs,)), 28)
+        assert_matches(stock.run(data, [inputs]), eager(program, (inputs,)), 28)
 
 
-@pytest.mark.parametrize("seed", seeds(24, 300))
+@pytest.mark.parametrize("seed", seeds(40, 300))
 def test_fp16_at_other_scales(seed):
     program, (x,) = random_program(seed)
-    assert placement(check_in_fp16(program, x))[0]
+    check_in_fp16(program, x)
 
 
-@pytest.mark.parametrize("seed", seeds(26, 300))
+@pytest.mark.parametrize("seed", seeds(40, 300))
 def test_16_bits_on_fresh_inputs(seed):
     program, (x,) = random_program(seed)
     check_in_16_bits(program, x, 64)
@@ -120,7 +124,7 @@ def test_16_bits_on_fresh_inputs(seed):
 @pytest.mark.parametrize("seed", seeds(1, 20))
 def test_tensors_over_one_mebibyte(seed):
     program, (x,) = random_program(seed, sizes=[2**12 * 135], length=8)
-    assert placement(check_in_fp16(program, x))[0]
+    check_in_fp16(program, x)
     check_in_16_bits(program, x, 4)
 
 
