@@ -12,8 +12,8 @@ from torch.fx import Node
 
 from hexport.backend.frontend.program import Program, call, is_random
 from hexport.backend.frontend.survey import made_up
-from hexport.backend.frontend.translate import in_reals
 from hexport.backend.ir import reference
+from hexport.backend.ir.ends import in_reals
 from hexport.partitioner.grouping import Partition
 
 State = dict[int, torch.Tensor]

@@ -120,9 +120,9 @@ class Session:
                 make_ends_integer(plan)
 
     def _accuracy(self, outputs: Outputs) -> float:
-        reals = worst_sqnr(list(map(reals_only, self._expected)), outputs)
-        if any(isinstance(x, torch.Tensor) for run in self._expected for x in reals_only(run)):
-            return reals
+        reals = list(map(reals_only, self._expected))
+        if any(isinstance(x, torch.Tensor) for run in reals for x in run):
+            return worst_sqnr(reals, outputs)
         runs = zip(self._judges, self._expected, outputs, strict=True)
         return min(judge.level(expected, found) for judge, expected, found in runs)
 

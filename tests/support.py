@@ -12,7 +12,7 @@ from hexport.backend import compile_specs
 from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.compile.emulation import run_finished
 from hexport.backend.formats.specs import Options
-from hexport.backend.frontend.translate import in_reals
+from hexport.backend.ir.ends import in_reals
 from hexport.job import Job, Request
 from hexport.partitioner import HtpPartitioner
 from hexport.runtime import pte

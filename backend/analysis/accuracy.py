@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+from hexport.backend.ir.ends import in_reals
+
 _GAP = 16
 """Slices of a tensor are parts of their own if one is this many times larger than the next."""
 _LEAST_SHARE, _FEWEST_VALUES = 0.1, 4
@@ -77,8 +79,7 @@ def worst_sqnr(expected: Sequence[Sequence[Any]], actual: Sequence[Sequence[Any]
     for run in zip(expected, actual, strict=True):
         for position, (wanted, found) in enumerate(zip(*run, strict=True)):
             if isinstance(wanted, torch.Tensor):
-                if wanted.is_complex():
-                    wanted, found = (torch.view_as_real(x.resolve_conj()) for x in (wanted, found))
+                wanted, found = in_reals(wanted), in_reals(found)
                 pooled[wanted.is_floating_point(), position, wanted.shape].append((wanted, found))
     any_real = any(is_real for is_real, *_ in pooled)
     chosen = (zip(*pairs, strict=True) for (real, *_), pairs in pooled.items() if real == any_real)

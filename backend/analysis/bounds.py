@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hexport.backend.analysis.cost import multiplications
 from hexport.backend.ir import kinds
 from hexport.backend.ir.encoding import Array
 from hexport.backend.ir.graph import BOOL, INT, Node
@@ -115,7 +116,7 @@ def _norm(node: Node, *_: Bounds) -> Bounds:
 
 
 def _matrix_product(node: Node, a: Bounds, b: Bounds) -> Bounds:
-    count = node.inputs[0].shape[-2 if node.params["transpose_in0"] else -1]
+    count = multiplications(node) // node.output.size
     return a.times(b).times(Bounds(count, count, 1))
 
 

@@ -17,7 +17,8 @@ from hexport.backend.errors import InvalidInputError
 from hexport.backend.frontend import marks
 from hexport.backend.frontend.program import Program, is_integer, results_of
 from hexport.backend.frontend.registry import Role, aten, lowering_of, target_of
-from hexport.backend.frontend.translate import in_reals, sketch
+from hexport.backend.frontend.translate import sketch
+from hexport.backend.ir.ends import in_reals
 from hexport.backend.ir.graph import Tensor
 
 Range = tuple[float, float]

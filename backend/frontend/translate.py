@@ -26,6 +26,7 @@ from hexport.backend.frontend.program import Program, is_random, is_static, resu
 from hexport.backend.frontend.registry import Role, lowering_of, target_of
 from hexport.backend.frontend.value import Value
 from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir.ends import in_reals
 from hexport.backend.ir.graph import BOOL, FLOAT, INT, Graph, Tensor
 from hexport.backend.ir.graph import Node as IrNode
 
@@ -59,12 +60,6 @@ def objection(program: Program, node: Node, edge: bool = True) -> str | None:
     if target not in DEQUANTIZE and any(target_of(source) in QUANTIZE for source in sources):
         return "it works on the integers inside a quantized tensor"
     return None
-
-
-def in_reals(value: Any) -> Any:
-    """A complex tensor as a delegate sees its memory. Anything else as it is."""
-    is_complex = isinstance(value, torch.Tensor) and value.is_complex()
-    return torch.view_as_real(value.resolve_conj()) if is_complex else value
 
 
 def crossing_type(tensor: torch.Tensor) -> torch.dtype:
@@ -162,13 +157,17 @@ class _Translator:
             pairs = zip(result, g.expected, strict=True)
             self.values[node] = [value and _conformed(value, fake) for value, fake in pairs]
 
-    def stand_in(self, node: Node) -> None:
-        """Let the walk go on past a refused node, so that one walk finds every refusal."""
-        values = [
-            Value(self.builder, Tensor((t.numel(),), _kind(t.dtype)), Layout.dense(t.shape))
-            for t in map(in_reals, results_of(node))
+    def stand_in(self, node: Node) -> list[Tensor]:
+        """Let the walk go on past the node, with tensors of which nothing is known."""
+        results = [
+            Value(self.builder, Tensor((math.prod(shape),), _kind(fake.dtype)), Layout.dense(shape))
+            for fake in map(in_reals, results_of(node))
+            for shape in [fake.shape if is_static(node) else ()]
         ]
-        self.values[node] = values[0] if isinstance(node.meta["val"], torch.Tensor) else values
+        if results:
+            is_one = isinstance(node.meta["val"], torch.Tensor)
+            self.values[node] = results[0] if is_one else results
+        return [value.tensor for value in results]
 
 
 def edge_name(side: str, position: int, name: str) -> str:
@@ -214,7 +213,8 @@ def translate(
             reason = _describe_fault(error)
             warnings.warn(f"{node.name} stays on the CPU: {reason}", stacklevel=2)
         reasons.update({culprit.name: reason for culprit in blamed if culprit.name not in reasons})
-        return translator.stand_in(node)
+        translator.stand_in(node)
+        return None
 
     for position, node in enumerate(inputs):
         users = [user for user in node.users if user in members]
@@ -236,18 +236,6 @@ def translate(
 class _Sketcher(_Translator):
     """Goes on past any node, since only what the values can be is of interest."""
 
-    def opaque(self, node: Node) -> list[Tensor]:
-        """Stand in for the node, with tensors of which nothing is known."""
-        results = [
-            Value(self.builder, Tensor((math.prod(shape),), _kind(fake.dtype)), Layout.dense(shape))
-            for fake in map(in_reals, results_of(node))
-            for shape in [fake.shape if is_static(node) else ()]
-        ]
-        if results:
-            is_one = isinstance(node.meta["val"], torch.Tensor)
-            self.values[node] = results[0] if is_one else results
-        return [value.tensor for value in results]
-
     def tensor_of(self, node: Node) -> Tensor | None:
         value = self.values.get(node)
         return value.tensor if isinstance(value, Value) else None
@@ -261,7 +249,7 @@ class _Sketcher(_Translator):
         sources = list(filter(None, map(self.tensor_of, node.all_input_nodes)))
         pointwise = torch.Tag.pointwise in getattr(target_of(node), "tags", ())
         is_view = (lowering := lowering_of(node)) and lowering.role == Role.MOVE
-        if results := self.opaque(node):
+        if results := self.stand_in(node):
             params = {
                 "pointwise": pointwise or bool(is_view) or target_of(node) in _WHOLE_QUOTIENTS
             }
@@ -276,7 +264,7 @@ def sketch(program: Program) -> tuple[Graph, dict[Node, Tensor]]:
     sketcher, graph = _Sketcher(program, edge=False), Graph()
     for node in program.graph.nodes:
         if node.op in ("placeholder", "get_attr") and not program.is_constant(node):
-            graph.inputs += sketcher.opaque(node)
+            graph.inputs += sketcher.stand_in(node)
     for node in program.operators:
         sketcher.add(node)
     for node in program.graph.output_node().all_input_nodes:

@@ -1,4 +1,4 @@
-"""Between real numbers and the integers that a graph with quantized ends takes and gives."""
+"""Between PyTorch's values and what a graph takes and gives: pairs of reals, or integers."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,12 @@ import numpy as np
 import torch
 
 from hexport.backend.ir.encoding import AnyEncoding
+
+
+def in_reals(value: Any) -> Any:
+    """A complex tensor as a delegate sees its memory. Anything else as it is."""
+    is_complex = isinstance(value, torch.Tensor) and value.is_complex()
+    return torch.view_as_real(value.resolve_conj()) if is_complex else value
 
 
 def as_stored(values: Sequence[Any], encodings: Sequence[AnyEncoding | None]) -> list[Any]:

@@ -151,13 +151,13 @@ class Guard:
 
     def settle(self, ends: Ends) -> list[str]:
         """Rescale the graph, or raise. Returns a note on each trial that it still fails."""
+        exploding = {trial: where for where, trial in self._trials if self._explodes(where, trial)}
         notes = [
             f"{_where(scenario).capitalize()}, an exponential or a division takes a result past "
             "fp16's 65504."
-            for scenario, trial in self._trials
-            if self._explodes(scenario, trial)
+            for scenario in exploding.values()
         ]
-        self._trials = [pair for pair in self._trials if not self._explodes(*pair)]
+        self._trials = [pair for pair in self._trials if pair[1] not in exploding]
         self._rescale(ends)
         may_raise_faint = True
         for index in range(len(self._trials)):

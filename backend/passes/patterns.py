@@ -66,7 +66,7 @@ def recognize_norm(g: Rewriter, node: Node) -> Value | None:
     if node.op not in (MULTIPLY, DIVIDE):
         return None
     x, factor = node.inputs
-    root = g.producer(g.view(factor).tensor, _ROOTS[node.op])
+    root = g.producer(g.view(factor).tensor, ROOTS[node.op])
     shifted = root and g.producer(root.inputs[0], ADD)
     epsilon = shifted.inputs[1].data if shifted else None
     if not shifted or epsilon is None or epsilon.size > 1 or factor.shape != (*x.shape[:-1], 1):
@@ -88,4 +88,5 @@ def recognize_norm(g: Rewriter, node: Node) -> Value | None:
     return g.value(g.emit(op, operands, x.shape, encoding=node.output.encoding, **params))
 
 
-_ROOTS = {MULTIPLY: "ElementWiseRsqrt", DIVIDE: "ElementWiseSquareRoot"}
+ROOTS = {MULTIPLY: "ElementWiseRsqrt", DIVIDE: "ElementWiseSquareRoot"}
+"""The root that a norm multiplies or divides by."""

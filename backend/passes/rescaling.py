@@ -28,13 +28,14 @@ _DEGREES: dict[str, tuple[float, ...]] = {
 }
 """The power to which each operand's scale reaches the result."""
 _ABSORB = {*kinds.CHANNEL_AXES, *kinds.NORMS, "Softmax", "Argmax", "Argmin"}
+_MOVABLE = kinds.ARITHMETIC - kinds.ACTIVATIONS - {"PoolMax2d"}
 _RAISED_PEAK = 1024
 """Values that are too small are brought up to about this."""
 
 
 def is_movable(node: Node) -> bool:
     """Whether it is arithmetic, and not a layer or an activation."""
-    return node.op in kinds.ARITHMETIC - kinds.ACTIVATIONS - {"PoolMax2d"}
+    return node.op in _MOVABLE
 
 
 def _scaled_alike(node: Node) -> list[Tensor]:

@@ -7,15 +7,16 @@ values are first divided by their own peak, which is multiplied back last.
 import math
 from dataclasses import dataclass, replace
 
+from hexport.backend.analysis.trials import SMALLEST_PRECISE
 from hexport.backend.frontend.value import Value
 from hexport.backend.ir import kinds
 from hexport.backend.ir.graph import FLOAT, Node, Tensor
 from hexport.backend.ir.kinds import ADD, DIVIDE, MULTIPLY, SUBTRACT
 from hexport.backend.passes.engine import Rewriter
+from hexport.backend.passes.patterns import ROOTS
 
 _SQRT, _RSQRT = "ElementWiseSquareRoot", "ElementWiseRsqrt"
 _SCALED_PEAK = 128
-_SMALLEST_UNIT = 2.0**-14
 _LARGEST_SUM = 2.0**15
 
 
@@ -83,7 +84,7 @@ def _in_units(g: Rewriter, squares: _Squares, least: float = 0) -> tuple[Value, 
     g.delicate = True
     epsilon, floor = ((v / squares.weight) ** 0.5 for v in (squares.epsilon, squares.floor))
     peak = _reduced(g, "ReduceMax", squares.x.apply("ElementWiseAbs"), squares.axes)
-    smallest = max(_SMALLEST_UNIT, epsilon / _SCALED_PEAK, floor / _SCALED_PEAK, least)
+    smallest = max(SMALLEST_PRECISE, epsilon / _SCALED_PEAK, floor / _SCALED_PEAK, least)
     unit = _at_least(peak / _SCALED_PEAK, smallest)
     inverse = 1 / unit
     x = squares.x * inverse
@@ -108,7 +109,7 @@ def normalize_in_units(g: Rewriter, node: Node) -> Value | None:
     for x, length in (node.inputs, node.inputs[::-1])[: 1 + (node.op == MULTIPLY)]:
         guard = _through_reshapes(g, length, ADD, "ReluMinMax") if node.op == DIVIDE else None
         margin = _constant(guard) if guard else 0
-        root = _through_reshapes(g, guard.inputs[0] if guard else length, _ROOTS[node.op])
+        root = _through_reshapes(g, guard.inputs[0] if guard else length, ROOTS[node.op])
         squares = root and _squares(g, root.inputs[0])
         if not squares or margin is None or g.view(x).tensor is not squares.x.tensor:
             continue
@@ -125,9 +126,6 @@ def normalize_in_units(g: Rewriter, node: Node) -> Value | None:
         result.tensor.encoding = node.output.encoding
         return result
     return None
-
-
-_ROOTS = {MULTIPLY: _RSQRT, DIVIDE: _SQRT}
 
 
 def roots_in_units(g: Rewriter, node: Node) -> Value | None:

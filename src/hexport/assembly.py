@@ -19,7 +19,7 @@ from hexport.backend.frontend.decompose import may_alias
 from hexport.backend.frontend.program import call, results_of
 from hexport.backend.frontend.registry import aten
 from hexport.backend.frontend.state import share_state
-from hexport.backend.frontend.translate import in_reals
+from hexport.backend.ir.ends import in_reals
 from hexport.backend.ir.reference import torch_dtype
 from hexport.partitioner.execution import Execution
 from hexport.partitioner.grouping import Partition
@@ -64,12 +64,8 @@ class _Outline:
         """State is written back a buffer at a time, so a result must not be a view of one."""
         program = self.plan.program
         changed = {spec.target for spec, _ in program.outputs if spec.target}
-        written = {n for n, (name, _) in program.initial_state().items() if name in changed}
-        written = {
-            self.copies[n]
-            for n in (*written, *program.user_inputs)
-            if n in written or n.name in changed
-        }
+        inputs = (node for node in program.user_inputs if node.name in changed)
+        written = {self.copies[node] for node in (*program.updates(), *inputs)}
 
         def result(node: Node) -> Node:
             source = copy = self._copy_of(node)

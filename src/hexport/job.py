@@ -36,7 +36,7 @@ Taps = Callable[[Program, Sequence[Any] | None], set[Node]]
 
 AUTO = "auto"
 _FIXED_MIN_SQNR, _AUTO_MIN_SQNR = 15.0, 20.0
-"""docs/quantization.md has the evidence."""
+"""docs/benchmarks.md has the evidence."""
 
 
 class Default(enum.Enum):
