@@ -93,7 +93,7 @@ class _Ready(NamedTuple):
 def _whole(program: Program, inputs: Sequence[Node], outputs: Sequence[Node]) -> _Ready:
     """A program that no partitioner has seen gets the same checks, but has no CPU to turn to."""
     given = program.example_inputs()
-    survey = Survey(program, [given] if given else [])
+    survey = Survey(program, [given] if given else [], has_cpu=False)
     reasons = {node: why for node in program.operators if (why := objection(program, node))}
     if reasons := survey.reasons | reasons:
         raise RefusedError({node.name: why for node, why in reasons.items()})
@@ -104,7 +104,7 @@ def _whole(program: Program, inputs: Sequence[Node], outputs: Sequence[Node]) ->
             reals = list(map(in_reals, scenario.inputs))
             guard.run(scenario, reals)
             examples = examples or reals
-    for note in guard.settle(fp16.Ends.NEVER):
+    for note in guard.settle(fp16.Ends.NEVER, has_cpu=False):
         warnings.warn(note, stacklevel=2)
     return _Ready(guard.graph, examples)
 

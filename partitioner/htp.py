@@ -76,7 +76,9 @@ class HtpPartitioner(PrecompiledPartitioner):
 
     def _plan(self, program: Program, edge: bool) -> Plan:
         examples = self._examples_for(program)
-        survey = Survey(program, [examples] if examples else [], self.input_ranges)
+        survey = Survey(
+            program, [examples] if examples else [], self.input_ranges, has_cpu=not self.strict
+        )
         return Plan(survey, self.options, self.keep_on_cpu, edge, self.strict)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:

@@ -184,7 +184,7 @@ class Plan:
         ends = wanted if self._scalings_left else fp16.Ends.NEVER
         for guard in guards.values():
             try:
-                self._notes += guard.settle(ends)
+                self._notes += guard.settle(ends, self.survey.has_cpu)
             except RefusedError as error:
                 reasons |= error.reasons
         if reasons:

@@ -165,14 +165,14 @@ def test_a_fault_is_a_clear_error_and_never_old_outputs(plug, sdk, runner, lower
 def test_two_runs_share_a_device(plug, sdk, runner, lowered):
     plug()
 
-    def run(seed):
-        return hexport.Device(sdk=sdk, runner=runner).run(
-            lowered.buffer, SPECIMEN.inputs(seed), iterations=0
-        )
+    def run(inputs):
+        return hexport.Device(sdk=sdk, runner=runner).run(lowered.buffer, inputs, iterations=0)
+
+    model, calls = SPECIMEN.build(), [SPECIMEN.inputs(seed) for seed in range(3)]
 
     with ThreadPoolExecutor(3) as pool:
-        for seed, result in enumerate(pool.map(run, range(3))):
-            assert_matches(result.outputs, eager(SPECIMEN.build(), SPECIMEN.inputs(seed)))
+        for inputs, result in zip(calls, pool.map(run, calls), strict=True):
+            assert_matches(result.outputs, eager(model, inputs))
 
 
 def test_the_run_command_with_awkward_names(

@@ -120,7 +120,17 @@ def test_integers_past_2048_are_right_though_the_example_had_none(function):
 
 
 def test_integer_arithmetic_is_on_the_npu():
-    check(lambda n: (n * 3 + 1, n // 7, n > 4096, n.max()), (BIG,))
+    def arithmetic(n):
+        return n * 3 + 1, n // 7, n % 5, n > 4096, n.max()
+
+    check(arithmetic, (BIG.int(),))
+    check(arithmetic, (BIG,), input_ranges=[(-(2**28), 2**28)])
+
+
+@pytest.mark.parametrize("route", ROUTES[:2])
+def test_a_remainder_on_the_cpu_has_the_sign_of_its_divisor(route):
+    n, d = torch.tensor([-7, 7, -7, 2**40]), torch.tensor([5, -5, -5, 3])
+    check(lambda n, d: (n % 5, n % d), (n, d), route=route, delegates=0, on_cpu=None)
 
 
 def test_an_embedding_tells_large_indices_apart():

@@ -184,15 +184,29 @@ def test_proved_bounds_hold(steps, low, high):
         assert known.low - slack <= function(x).min() <= function(x).max() <= known.high + slack
 
 
-def test_integers_past_32_bits_are_right_if_foreseen_and_else_refused():
+def test_an_int64_may_pass_32_bits_unless_it_is_bounded():
     def elapsed(t):
         return t - t[0]
 
     small, large = tensor([3, 40, 500]), tensor([3, 2**33, 2**41])
-    check_later(elapsed, (large,), (small,))
-    check_later(elapsed, (small,), (large,), input_ranges=[(0, 2**62)])
+    check_later(elapsed, (small,), (large,))
+    assert not check_later(elapsed, (small,), input_ranges=[(0, 2**30)]).report.fallbacks
+    table = Function(lambda rows, n: rows(n + 2) * (n > 9)[:, None], nn.Embedding(600, 8))
+    assert not check_later(table, (small,), (small + 90,)).report.fallbacks
+
+
+def test_with_strict_an_int64_is_taken_to_fit_and_a_wider_one_is_refused():
+    lowered = check_later(lambda t: t - t[0], (tensor([3, 40, 500]),), strict=True)
+    assert lowered.report.notes == ["The input inputs_0 was taken to fit 32 bits."]
     with pytest.raises(hexport.InvalidInputError, match="32 bits"):
-        hexport.load(check_later(elapsed, (small,)).buffer)(large)
+        hexport.load(lowered.buffer)(tensor([3, 2**33, 2**41]))
+
+
+def test_an_exponential_that_takes_a_result_past_fp16_leaves_the_npu():
+    model, x = Function(lambda layer, x: layer(x).exp(), nn.Linear(16, 16)), r(4, 16)
+    assert cpu_operators(check_later(model, (x,), (x * 16,), db=30)) == {"exp"}
+    assert not check_later(model, (x,), input_ranges=[(-4, 4)]).report.fallbacks
+    assert "past fp16" in check_later(model, (x,), strict=True).report.notes[0]
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,10 @@ class _Finder:
     def wide_integers(self, node: Node) -> None:
         operands = [*kinds.data_operands(node), node.output]
         if any(t.dtype != FLOAT and self.values[t].has(Trait.WIDE) for t in operands):
-            self.guilty.setdefault(node, "its integers may need more than HTP's 32 bits")
+            self.guilty.setdefault(
+                node,
+                "its integers may need more than HTP's 32 bits, unless input_ranges bounds them",
+            )
 
     def close_ranks(self, node: Node) -> None:
         if node.op not in kinds.RANKINGS or node.inputs[0].dtype != FLOAT:

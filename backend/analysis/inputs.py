@@ -58,6 +58,25 @@ def masks_or_weights(tensor: Tensor, consumers: Consumers) -> bool:
     return weights or (tests and not counts)
 
 
+def _is_index(tensor: Tensor, consumers: Consumers) -> bool:
+    """Whether it picks among a tensor's elements, so that a valid input is a small number."""
+    shifts = kinds.REARRANGEMENTS | {
+        kinds.ADD,
+        kinds.SUBTRACT,
+        kinds.MULTIPLY,
+        kinds.SELECT,
+        "Cast",
+    }
+    readers = _downstream(tensor, consumers, shifts)
+    derived = {tensor, *(node.output for node in readers if node.op in shifts)}
+    picks = any(node.op in kinds.INDEXED and node.inputs[1] in derived for node in readers)
+    return picks or any(each.limits for each in derived)
+
+
+def nears_32_bits(seen: Sequence[torch.Tensor]) -> bool:
+    return any(x.double().abs().max() * MARGIN >= 2**31 for x in seen)
+
+
 def facts_of(
     tensor: Tensor,
     dtype: torch.dtype,
@@ -83,7 +102,7 @@ def facts_of(
             ANY, Trait.GIVEN | (Trait.POSITION if tensor.size == 1 or are_whole else Trait.NONE)
         )
     limits = torch.iinfo(dtype)
-    is_wide = limits.bits > 32 and any(x.double().abs().max() * MARGIN >= 2**31 for x in seen)
+    is_wide = limits.bits > 32 and (nears_32_bits(seen) or not _is_index(tensor, consumers))
     return Facts(
         Bounds(limits.min, limits.max, 1), Trait.COUNTED | (Trait.WIDE if is_wide else Trait.NONE)
     )

@@ -286,6 +286,7 @@ class Program:
         for node in kept:
             if node not in copies:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
+        _spell_out_remainders(graph)
         outputs = copy.deepcopy(old.graph_signature.output_specs)
         for output, result in zip(outputs, tree_leaves(graph.output_node().args[0]), strict=True):
             if isinstance(result, Node):
@@ -303,6 +304,19 @@ class Program:
         )
 
 
+def _spell_out_remainders(graph: torch.fx.Graph) -> None:
+    """ExecuTorch's kernel gives an integer remainder the sign of the dividend, as C does."""
+    for node in graph.nodes:
+        if node.target in (aten.remainder.Scalar, aten.remainder.Tensor):
+            if is_integer(node.meta["val"]):
+                dividend, divisor = node.args
+                with graph.inserting_before(node):
+                    whole = graph.call_function(aten.div.Tensor_mode, node.args, _FLOOR)
+                    nearest = graph.call_function(aten.mul.Tensor, (whole, divisor))
+                whole.meta, nearest.meta = dict(node.meta), dict(node.meta)
+                node.target, node.args = aten.sub.Tensor, (dividend, nearest)
+
+
 def _with_plain_tuples(entry: ModuleCallEntry) -> ModuleCallEntry:
     """ExecuTorch cannot store the named tuples that operators such as `topk` return."""
 
@@ -318,6 +332,7 @@ def _with_plain_tuples(entry: ModuleCallEntry) -> ModuleCallEntry:
     return replace(entry, signature=signature)
 
 
+_FLOOR = {"rounding_mode": "floor"}
 # Other operators may print, count or draw numbers without saying so in their schema.
 _PURE_NAMESPACES = {"aten", "prims", "dim_order_ops", "quantized_decomposed", "torchao"}
 _INPUT_ORDER = (

@@ -87,11 +87,14 @@ class Survey:
         samples: Sequence[Sequence[Any]] = (),
         ranges: InputRanges = None,
         totals: set[int] | None = None,
+        has_cpu: bool = True,
     ) -> None:
         """`samples` are inputs, the example first.
 
         The surveys of a file's methods share `totals`, the addresses of state that accumulates.
+        Unless it `has_cpu` to turn to, an int64 is taken to fit 32 bits if its examples easily do.
         """
+        self.has_cpu, self._assumed_narrow = has_cpu, list[Node]()
         self.program, self.samples, self.ranges = program, samples, ranges
         self._graph, self._tensors = sketch(program)
         self._declared = _ranges_by_node(program, ranges)
@@ -106,7 +109,7 @@ class Survey:
 
     def renewed(self) -> "Survey":
         """Of the same program, after an edit."""
-        return Survey(self.program, self.samples, self.ranges, self._totals)
+        return Survey(self.program, self.samples, self.ranges, self._totals, self.has_cpu)
 
     def _seen(self, position: int) -> list[torch.Tensor]:
         given = (sample[position] for sample in self.samples)
@@ -119,9 +122,11 @@ class Survey:
             if tensor is None:
                 continue
             if node not in self._declared:
-                given[tensor] = inputs.facts_of(
-                    tensor, results_of(node)[0].dtype, seen, usage, consumers
-                )
+                facts = inputs.facts_of(tensor, results_of(node)[0].dtype, seen, usage, consumers)
+                if facts.has(Trait.WIDE) and not self.has_cpu and not inputs.nears_32_bits(seen):
+                    facts = Facts(facts.bounds, facts.traits & ~Trait.WIDE)
+                    self._assumed_narrow.append(node)
+                given[tensor] = facts
                 continue
             low, high = self._declared[node]
             given[tensor] = inputs.declared(tensor, low, high)
@@ -215,7 +220,7 @@ class Survey:
 
     @property
     def notes(self) -> list[str]:
-        return [
+        masks = [
             f"The input {node.name} was taken for a mask"
             + (
                 " that is added to scores."
@@ -224,6 +229,9 @@ class Survey:
             )
             for node in self.program.user_inputs
             if self.is_mask(node) and results_of(node)[0].dtype != torch.bool
+        ]
+        return masks + [
+            f"The input {n.name} was taken to fit 32 bits." for n in self._assumed_narrow
         ]
 
     @functools.cached_property

@@ -65,10 +65,12 @@ class Guard:
     def _unmasked(self, tensors: Iterable[Tensor]) -> set[Tensor]:
         return {t for t in tensors if not self._values[t].has(Trait.HUGE | Trait.MASK)}
 
-    def _explodes(self, scenario: Scenario, trial: Trial) -> bool:
-        """An exponential or a pole takes the result itself out of fp16, on made-up inputs."""
+    def _explodes(self, scenario: Scenario, trial: Trial, may_move: bool) -> bool:
+        """An exponential or a pole takes the result out of fp16, and the CPU cannot take over."""
         past = trial.above(HALF_MAX)
         if scenario.is_example or past.isdisjoint(self._results):
+            return False
+        if may_move and all(map(rescaling.is_movable, self._touching(past))):
             return False
         return any(
             node.op in _OUTGROW_ANY_FORMAT
@@ -149,9 +151,11 @@ class Guard:
             return self._touching(factors), "it multiplies by a constant past fp16's 65504"
         return None
 
-    def settle(self, ends: Ends) -> list[str]:
+    def settle(self, ends: Ends, has_cpu: bool) -> list[str]:
         """Rescale the graph, or raise. Returns a note on each trial that it still fails."""
-        exploding = {trial: where for where, trial in self._trials if self._explodes(where, trial)}
+        exploding = {
+            trial: where for where, trial in self._trials if self._explodes(where, trial, has_cpu)
+        }
         notes = [
             f"{_where(scenario).capitalize()}, an exponential or a division takes a result past "
             "fp16's 65504."

@@ -255,7 +255,9 @@ class Job:
         for method, program in programs.items():
             given = self.captured[method].inputs
             samples = [*([given.flat] if given else []), *(batches[method].kept if batches else [])]
-            surveys[method] = Survey(program, samples, self._ranges[method], totals)
+            surveys[method] = Survey(
+                program, samples, self._ranges[method], totals, not self.request.strict
+            )
         width = max((scheme.weight_bits or 16) for scheme in self.recipe.schemes) / 8
         for method, survey in surveys.items():
             self.plans[method] = Plan(

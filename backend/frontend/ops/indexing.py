@@ -16,6 +16,7 @@ moves = partial(lowers, role=Role.MOVE)
 
 def wrapped(g: Builder, index: Value, size: int) -> Value:
     """HTP reads zeros at a negative index, where PyTorch counts from the end."""
+    index.tensor.limits = -size, size - 1
     return g.where(index < 0, index + size, index)
 
 
