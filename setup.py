@@ -15,5 +15,5 @@ if not Path("src/hexport/backend").is_dir():  # A checkout made without symbolic
 setup(
     packages=packages,
     package_dir=folders,
-    package_data={"hexport": ["py.typed", "*.html"], "hexport.backend.compile": ["*.txt"]},
+    package_data={"": ["py.typed", "*.pyi", "*.html", "*.txt"]},
 )

@@ -18,9 +18,9 @@ from hexport.backend.errors import LoweringError, RefusedError
 from hexport.backend.formats import blob
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.program import Program
-from hexport.backend.frontend.survey import Survey
 from hexport.backend.frontend.translate import edge_name, objection
-from hexport.backend.ir.ends import in_reals
+from hexport.backend.frontend.value_survey import Survey
+from hexport.backend.ir.conversion import in_reals
 from hexport.backend.ir.graph import Graph
 from hexport.backend.passes import fp16
 from hexport.backend.qnn.compiler import op_name

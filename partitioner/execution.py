@@ -11,9 +11,9 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from hexport.backend.frontend.program import Program, call, is_random
-from hexport.backend.frontend.survey import made_up
-from hexport.backend.ir import reference
-from hexport.backend.ir.ends import in_reals
+from hexport.backend.frontend.value_survey import made_up
+from hexport.backend.ir import interpreter
+from hexport.backend.ir.conversion import in_reals
 from hexport.partitioner.grouping import Partition
 
 State = dict[int, torch.Tensor]
@@ -22,7 +22,7 @@ RunPartition = Callable[[Partition, list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 def run_exactly(partition: Partition, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
-    return reference.run(partition.graph, inputs)
+    return interpreter.run(partition.graph, inputs)
 
 
 def _schedule(program: Program, partitions: Sequence[Partition]) -> list[Node | Partition]:

@@ -8,10 +8,10 @@ import torch
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, PartitionResult
 from executorch.exir.backend.utils import tag_constant_data
-from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from torch.export import ExportedProgram
 
 from hexport.backend import precompiled
+from hexport.backend.compat.export import EdgeOpOverload, initialize_on_load
 from hexport.backend.compile import audit, process
 from hexport.backend.delegate import BACKEND_ID, DRAFT, PORT, Draft
 from hexport.backend.errors import InvalidInputError
@@ -19,8 +19,8 @@ from hexport.backend.formats.specs import KEY, Options
 from hexport.backend.frontend.decompose import is_irreducible, normalized
 from hexport.backend.frontend.program import Program, results_of
 from hexport.backend.frontend.registry import LOWERINGS, target_of
-from hexport.backend.frontend.selection import Selector, require_matches
-from hexport.backend.frontend.survey import InputRanges, Survey
+from hexport.backend.frontend.selectors import Selector, require_matches
+from hexport.backend.frontend.value_survey import InputRanges, Survey
 from hexport.backend.qnn import worker
 from hexport.partitioner.plan import Fallback, Plan, settle
 
@@ -133,8 +133,8 @@ class HtpPartitioner(PrecompiledPartitioner):
             inputs, outputs = ([n.name for n in side] for side in (part.inputs, part.outputs))
             inner = next((node for node in part.nodes if node not in part.outputs), part.nodes[0])
             inner.meta[DRAFT] = Draft(part.graph, inputs, outputs, cache, part.examples)
-        for node in plan.program.initial_state():  # Else ExecuTorch leaves it uninitialized.
-            node.meta["et_init_buffer"] = True
+        for node in plan.program.initial_state():
+            initialize_on_load(node)
         tag_constant_data(exported_program)
         tags |= super().partition(exported_program).partition_tags
         return PartitionResult(exported_program, tags)

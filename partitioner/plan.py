@@ -12,18 +12,19 @@ from torch.fx import Node
 
 from hexport.backend import precompiled
 from hexport.backend.analysis.hazards import ACCUMULATES
+from hexport.backend.compat.pytorch import OpOverload
 from hexport.backend.compile import compilation, process
 from hexport.backend.errors import LoweringError, RefusedError
 from hexport.backend.formats.specs import Options
-from hexport.backend.frontend import marks
+from hexport.backend.frontend import node_marks
 from hexport.backend.frontend.decompose import is_index_cast
+from hexport.backend.frontend.fx_edits import scale_across
 from hexport.backend.frontend.program import innermost_module, source_of
 from hexport.backend.frontend.registry import target_of
-from hexport.backend.frontend.selection import Selector, selects
-from hexport.backend.frontend.splicing import scale_across
+from hexport.backend.frontend.selectors import Selector, selects
 from hexport.backend.frontend.state import IN_PLACE
-from hexport.backend.frontend.survey import Scenario, Survey
 from hexport.backend.frontend.translate import objection
+from hexport.backend.frontend.value_survey import Scenario, Survey
 from hexport.backend.passes import fp16
 from hexport.partitioner.execution import Execution
 from hexport.partitioner.grouping import Partition, group
@@ -82,7 +83,7 @@ class Plan:
                 self._leave(node, "you asked to keep it on the CPU")
             elif IN_PLACE in node.meta:
                 self._leave(node, ROW_WRITE)
-            elif reason := marks.why_on_cpu(node) or objection(program, node, edge):
+            elif reason := node_marks.why_on_cpu(node) or objection(program, node, edge):
                 self._leave(node, reason)
             elif node in survey.reasons:
                 self._leave(node, survey.reasons[node])
@@ -199,7 +200,7 @@ class Plan:
                 across = [user for user in node.users if (user in members) != (node in members)]
                 before, after = scale_across(node, across, error.factors[tensor])
                 on_cpu = after if node in members else before
-                marks.keep_on_cpu(on_cpu, fp16.SCALES_AN_END)
+                node_marks.keep_on_cpu(on_cpu, fp16.SCALES_AN_END)
                 self._leave(on_cpu, fp16.SCALES_AN_END)
         self._scalings_left -= 1
         self.survey = self.survey.renewed()
@@ -249,7 +250,7 @@ def _is_listed(node: Node) -> bool:
 
 def operator_name(node: Node) -> str:
     target = target_of(node)
-    return str(target) if isinstance(target, torch._ops.OpOverload) else target.__name__
+    return str(target) if isinstance(target, OpOverload) else target.__name__
 
 
 def _contexts(plans: Mapping[str, Plan]) -> list[dict[str, Partition]]:

@@ -14,7 +14,7 @@ import networkx
 from hexport.backend.analysis.cost import multiplications
 from hexport.backend.compile import compilation
 from hexport.backend.errors import QnnError, RefusedError
-from hexport.backend.frontend.selection import names_of, unit_of
+from hexport.backend.frontend.selectors import names_of, unit_of
 from hexport.backend.ir.graph import Node, Tensor
 from hexport.backend.ir.kinds import MOVES, NORMS
 from hexport.backend.passes import Tuning

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves
 
+from hexport.backend.compat.pytorch import pytree
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.frontend.program import Program
-from hexport.backend.frontend.survey import Survey, noise_like
+from hexport.backend.frontend.value_survey import Survey, noise_like
 from hexport.backend.progress import counting
 
 Sample = list[Any]
@@ -99,7 +99,10 @@ class Batches:
         if isinstance(batch, Mapping):
             by_name = set(self._names) <= batch.keys()
             batch = [batch[name] for name in self._names] if by_name else list(batch.values())
-        given = [torch.as_tensor(x) if isinstance(x, np.ndarray) else x for x in tree_leaves(batch)]
+        given = [
+            torch.as_tensor(x) if isinstance(x, np.ndarray) else x
+            for x in pytree.tree_leaves(batch)
+        ]
         if len(given) != len(self._wanted):
             hint = " Leave out any labels." if len(given) > len(self._wanted) else ""
             raise InvalidInputError(

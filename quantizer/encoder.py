@@ -8,8 +8,8 @@ import torch
 
 from hexport.backend.ir.encoding import ChannelEncoding
 from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.backend.ir.interpreter import as_torch
 from hexport.backend.ir.kinds import CHANNEL_AXES, CLAMPS, MOVES
-from hexport.backend.ir.reference import as_torch
 from hexport.quantizer import outputs, rounding
 from hexport.quantizer.schemes import Scheme
 from hexport.quantizer.statistics import Moments, Statistics
@@ -94,10 +94,10 @@ class Encoder:
             if original in tail:
                 own = 0 if original in in_fp16 else 16
             if node.op in MOVES or node.op == "Cast":  # It has no precision but its readers'.
-                wanted[original] = 0 if node.delicate else own if result.name else read_as
+                wanted[original] = 0 if node.needs_float else own if result.name else read_as
             else:
-                wanted[original] = 0 if node.delicate else own
-            node.delicate = not wanted[original]
+                wanted[original] = 0 if node.needs_float else own
+            node.needs_float = not wanted[original]
             seen, bits = statistics.ranges.get(result), wanted[original] or read_as
             if seen and bits:
                 # HTP needs a 16-bit second factor symmetric, and writing it so saves a conversion.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from hexport.backend.compile import weights
-from hexport.backend.ir import reference
+from hexport.backend.ir import interpreter
 from hexport.backend.ir.graph import Graph, Node, Tensor
 from hexport.backend.ir.kinds import CHANNEL_AXES, NORMS
 from hexport.backend.passes.folding import output_axis, scaled
@@ -50,7 +50,7 @@ def _readers(tensor: Tensor, consumers: dict[Tensor, list[Node]]) -> list[Node] 
 
 
 class Equalizer:
-    """Pass it to `reference.run` as the step, and then `apply` it."""
+    """Pass it to `interpreter.run` as the step, and then `apply` it."""
 
     def __init__(self, graph: Graph) -> None:
         consumers = graph.consumers()
@@ -65,7 +65,7 @@ class Equalizer:
             link.peaks = torch.maximum(
                 link.peaks, inputs[0].abs().amax(tuple(range(inputs[0].dim() - 1)))
             )
-        return reference.evaluate(node, inputs)
+        return interpreter.evaluate(node, inputs)
 
     def apply(self) -> None:
         for link in self.links.values():

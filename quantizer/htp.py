@@ -20,8 +20,8 @@ from hexport.backend.analysis.values import Trait
 from hexport.backend.frontend import decompose
 from hexport.backend.frontend.program import ModuleProgram, argument, is_static, results_of
 from hexport.backend.frontend.registry import Role, aten, lowering_of
-from hexport.backend.frontend.selection import Selector, require_matches
-from hexport.backend.frontend.survey import Survey
+from hexport.backend.frontend.selectors import Selector, require_matches
+from hexport.backend.frontend.value_survey import Survey
 from hexport.backend.socs import Soc, find_soc
 from hexport.quantizer.observers import (
     ActivationObserver,

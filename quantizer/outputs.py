@@ -55,7 +55,7 @@ def widen(
         proved = known[node.output] = bounds.of_results(node, list(map(bounds_of, operands)))[0]
         seen, scheme = statistics.ranges.get(node.output), scheme_of(node.origin)
         if (
-            node.delicate
+            node.needs_float
             or not scheme.activation_bits
             or (has_fp16 and not halves.isdisjoint(node.inputs))
         ):

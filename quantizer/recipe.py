@@ -1,16 +1,16 @@
 """Which scheme each part of a model runs in, and the TOML file that records it."""
 
-import json
 import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import tomli_w
 from torch.fx import Node
 
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import files
-from hexport.backend.frontend.selection import Selector, names_of, selector_name
+from hexport.backend.frontend.selectors import Selector, names_of, selector_name
 from hexport.quantizer.schemes import Scheme, find_scheme
 
 VERSION = 1
@@ -48,19 +48,8 @@ class Recipe:
         )
 
     def __str__(self) -> str:
-        def quoted(text: str) -> str:
-            return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-        return "\n".join([
-            "# A hexport quantization recipe.",
-            f"version = {VERSION}",
-            f"precision = {quoted(self.precision)}",
-            f"per_channel = {str(self.per_channel).lower()}",
-            "",
-            "[overrides]",
-            *(f"{quoted(key)} = {quoted(name)}" for key, name in self.overrides.items()),
-            "",
-        ])  # fmt: skip
+        table = {"version": VERSION, **vars(self)}
+        return f"# A hexport quantization recipe.\n{tomli_w.dumps(table)}"
 
     def save(self, path: files.PathLike) -> None:
         files.write(path, str(self).encode())

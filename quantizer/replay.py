@@ -8,7 +8,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
+
+from hexport.backend.compat.pytorch import pytree
 
 
 class _Spool:
@@ -27,7 +28,7 @@ class _Spool:
                 continue
             for batch in itertools.islice(self._source, 1):
                 # A view would bring all of its storage along.
-                own = tree_map_only(torch.Tensor, lambda x: x.detach().clone(), batch)
+                own = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), batch)
                 pickle.dump(own, self._file)
                 self._starts.append(self._file.tell())
                 yield batch

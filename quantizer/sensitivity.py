@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from hexport.backend.compile.simulation import rounded
-from hexport.backend.frontend.selection import unit_of
-from hexport.backend.ir import reference
+from hexport.backend.frontend.selectors import unit_of
+from hexport.backend.ir import interpreter
 from hexport.backend.ir.encoding import Encoding
 from hexport.backend.ir.graph import Graph, Node
 from hexport.backend.ir.kinds import CHANNEL_AXES
@@ -38,7 +38,7 @@ def _measure(
 
     def step(node: Node, values: list[torch.Tensor]) -> list[torch.Tensor]:
         with torch.enable_grad():
-            first, *others = reference.evaluate(node, values)
+            first, *others = interpreter.evaluate(node, values)
         if not first.is_floating_point():
             return [first, *others]
         first = first if first.requires_grad else first.detach().requires_grad_()
@@ -49,15 +49,15 @@ def _measure(
             )
         if node.op in CHANNEL_AXES and twin.inputs[1].encoding:
             constants = [
-                v if t.data is None else reference.as_torch(t.data)
+                v if t.data is None else interpreter.as_torch(t.data)
                 for t, v in zip(twin.inputs, values, strict=True)
             ]
             errors.append(
-                (noise.weights, node, first, reference.evaluate(node, constants)[0] - first)
+                (noise.weights, node, first, interpreter.evaluate(node, constants)[0] - first)
             )
         return [first, *others]
 
-    outputs = reference.run(exact, inputs, step)
+    outputs = interpreter.run(exact, inputs, step)
     reals = [output for output in outputs if output.requires_grad and output.any()]
     if reals and errors:
         generator = torch.Generator().manual_seed(0)

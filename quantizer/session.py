@@ -10,11 +10,11 @@ import torch
 from hexport.backend.analysis.accuracy import combined, worst_sqnr
 from hexport.backend.compile import audit, process
 from hexport.backend.compile.simulation import Emulation, Simulator
-from hexport.backend.ir import reference
+from hexport.backend.ir import interpreter
 from hexport.backend.ir.graph import Graph, Node, Tensor
 from hexport.partitioner.execution import RunPartition, State, run_exactly
 from hexport.partitioner.grouping import Partition
-from hexport.partitioner.judging import Judge, reals_only
+from hexport.partitioner.integer_outputs import Judge, reals_only
 from hexport.partitioner.plan import Plan
 from hexport.quantizer import encoder
 from hexport.quantizer.batches import Batches, Sample
@@ -63,14 +63,14 @@ class Session:
         for method, plan in self.plans.items():
             has_links = any(equalizers[part].links for part in plan.partitions)
             for sample in self.batches[method].for_equalizing if has_links else ():
-                plan.execution.run(sample, lambda p, x: reference.run(p.graph, x, equalizers[p]))
+                plan.execution.run(sample, lambda p, x: interpreter.run(p.graph, x, equalizers[p]))
         for equalizer in equalizers.values():
             equalizer.apply()
 
     def _observe(
         self, held_out: bool, part: Partition, inputs: list[torch.Tensor]
     ) -> list[torch.Tensor]:
-        return reference.run(
+        return interpreter.run(
             part.graph, inputs, functools.partial(self.statistics[part].observe, held_out)
         )
 
@@ -135,14 +135,14 @@ class Session:
                     limits[tensor] = found
 
         def step(node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-            first, *others = reference.evaluate(node, inputs)
+            first, *others = interpreter.evaluate(node, inputs)
             return [first.clamp(*limits[node.output]) if node.output in limits else first, *others]
 
         # With state, the first calls are unlike the others, and every use begins with them.
         if not limits or any(plan.program.updates() for plan in self.plans.values()):
             return math.inf
         return self._accuracy(
-            self.run(lambda p, x: reference.run(self.statistics[p].graph, x, step))
+            self.run(lambda p, x: interpreter.run(self.statistics[p].graph, x, step))
         )
 
     def predict(self, finished: Mapping[Partition, Graph]) -> float:

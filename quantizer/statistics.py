@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from hexport.backend.analysis.values import Trait, Values, before_layers
-from hexport.backend.frontend.survey import Survey
-from hexport.backend.ir import reference
+from hexport.backend.frontend.value_survey import Survey
+from hexport.backend.ir import interpreter
 from hexport.backend.ir.encoding import Encoding
 from hexport.backend.ir.graph import FLOAT, HALF_MAX, Node, Tensor
 from hexport.backend.ir.kinds import CHANNEL_AXES, CLAMPS, MOVES
@@ -97,7 +97,7 @@ class Statistics:
             if result.dtype != FLOAT or result.name or result.encoding:
                 continue
             shares = node.op in MOVES and node.inputs[0].data is None
-            is_clamped = len(users) == 1 and users[0].op in CLAMPS and not users[0].delicate
+            is_clamped = len(users) == 1 and users[0].op in CLAMPS and not users[0].needs_float
             facts = self.values[result]
             if (
                 self._feeds_only_softmax(result)
@@ -141,8 +141,8 @@ class Statistics:
         return layer.inputs[0] if layer.op == "FullyConnected" else layer
 
     def observe(self, held_out: bool, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        """A step for `reference.run`. Weights are not fitted to a sample that is held out."""
-        results = reference.evaluate(node, inputs)
+        """A step for `interpreter.run`. Weights are not fitted to a sample that is held out."""
+        results = interpreter.evaluate(node, inputs)
         if node.output in self.ranges:
             self.ranges[node.output].observe(results[0], held_out)
         if node.op in CHANNEL_AXES and node.inputs[1].data is not None and not held_out:

@@ -13,7 +13,7 @@ import torch
 from hexport.backend.analysis.accuracy import worst_sqnr
 from hexport.backend.errors import AccuracyError, InvalidInputError
 from hexport.backend.formats import blob, files
-from hexport.backend.ir.ends import as_real
+from hexport.backend.ir.conversion import as_real
 from hexport.runtime import contexts, pte, tensors
 from hexport.runtime.device import Device
 from hexport.runtime.model import load

@@ -1,6 +1,5 @@
 """Runs a file's delegates: QNN's through our binding, and others on ExecuTorch's own runtime."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,8 +14,6 @@ from hexport.backend.qnn.context import Context
 from hexport.backend.qnn.emulator import EmulatedContext, open_blob
 from hexport.runtime.contexts import QNN, arguments_of, tie
 from hexport.runtime.pte import Delegate, MethodSpec
-
-_ALIGNMENT = 64
 
 Run = Callable[[Sequence[torch.Tensor]], None]
 """Takes the delegate's inputs, then the tensors that receive its outputs."""
@@ -42,19 +39,17 @@ class Delegates:
         self._data = data
         self._contexts: dict[tuple[int, int], Context | EmulatedContext] = {}
         self._buffers: list[torch.Tensor] = []
-        self._parsed: Any = None
+        self._others: Any = None
 
     def prepare(self, name: str, method: MethodSpec, index: int, arguments: Sequence[int]) -> Run:
         delegate = method.delegates[index]
         if delegate.backend == QNN:
             return self._qnn(name, delegate, len(arguments))
-        return self._other(
-            name,
-            index,
-            delegate,
-            {slot: method.values[slot].nbytes for slot in arguments},
-            arguments,
-        )
+        if self._others is None:
+            from hexport.runtime.other_delegates import OtherDelegates  # It takes seconds to load.
+
+            self._others = OtherDelegates(self._data)
+        return self._others.prepare(name, method, index, arguments)
 
     def _qnn(self, method: str, delegate: Delegate, count: int) -> Run:
         options = Options.from_specs(delegate.specs)
@@ -96,57 +91,6 @@ class Delegates:
 
         return run
 
-    def _other(
-        self,
-        method: str,
-        index: int,
-        delegate: Delegate,
-        sizes: dict[int, int],
-        arguments: Sequence[int],
-    ) -> Run:
-        """Cut the one call out as a program of its own, for ExecuTorch to run.
-
-        A call does not say which of its tensors are results, so all go in and all come back.
-        """
-        from executorch.exir import schema
-        from executorch.exir._serialize._program import (
-            PTEFile,
-            deserialize_pte_binary,
-            serialize_pte_binary,
-        )
-        from executorch.runtime import Runtime
-
-        if not Runtime.get().backend_registry.is_available(delegate.backend):
-            raise InvalidInputError(f"The installed ExecuTorch has no {delegate.backend}.")
-        self._parsed = whole = self._parsed or deserialize_pte_binary(bytes(self._data))
-        plan = copy.copy(next(p for p in whole.program.execution_plan if p.name == method))
-        plan.values = [copy.deepcopy(plan.values[value]) for value in arguments]
-        size = 0
-        for value, slot in zip(plan.values, arguments, strict=True):
-            value.val.allocation_info = schema.AllocationDetails(1, size % 2**32, size >> 32)
-            value.val.data_buffer_idx = 0
-            size += -(-sizes[slot] // _ALIGNMENT) * _ALIGNMENT + _ALIGNMENT
-        slots = list(range(len(arguments)))
-        plan.inputs, plan.outputs = slots, slots
-        call = schema.Instruction(schema.DelegateCall(0, slots))
-        plan.chains = [schema.Chain(plan.inputs, plan.outputs, [call], None)]
-        plan.delegates, plan.operators = [copy.deepcopy(plan.delegates[index])], []
-        plan.delegates[0].processed.index, plan.non_const_buffer_sizes = 0, [0, size]
-        program = copy.copy(whole.program)
-        program.execution_plan, program.constant_buffer = [plan], [schema.Buffer(b"")]
-        program.backend_delegate_data = [schema.BackendDelegateInlineData(bytes(delegate.data))]
-        alone = serialize_pte_binary(
-            PTEFile(program, None, whole.named_data), extract_delegate_segments=True
-        )
-        loaded = Runtime.get().load_program(bytes(alone))
-
-        def run(tensors: Sequence[torch.Tensor]) -> None:
-            results = loaded.load_method(method).execute(list(tensors))
-            for target, result in zip(tensors, results, strict=True):
-                target.resize_(result.shape).copy_(result)
-
-        return run
-
     def reset(self) -> None:
         for buffer in self._buffers:
             buffer.zero_()
@@ -154,4 +98,4 @@ class Delegates:
     def close(self) -> None:
         for context in self._contexts.values():
             context.close()
-        self._contexts, self._parsed, self._data = {}, None, b""
+        self._contexts, self._others, self._data = {}, None, b""

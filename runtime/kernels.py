@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from hexport.backend.compat.pytorch import schema
 from hexport.backend.errors import InvalidInputError
 
 Kernel = Callable[[list[Any]], Any]
@@ -58,11 +59,11 @@ def find(name: str, overload: str) -> Kernel:
     if short in _ON_NUMBERS and (namespace == "executorch_prim" or "_" in short):
         return lambda arguments: _ON_NUMBERS[short](*arguments[:-1])
     if namespace == "quantized_decomposed":
-        importlib.import_module("executorch.exir.passes._quant_patterns_and_replacements")
+        importlib.import_module("hexport.backend.compat.export")
         importlib.import_module("executorch.kernels.quantized")
     try:
         target = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
-        parameters = target._schema.arguments
+        parameters = schema(target).arguments
     except (AttributeError, RuntimeError, ValueError):
         raise InvalidInputError(
             f"The file needs a CPU kernel for {name}.{overload}. If that operator is your own, "

@@ -13,7 +13,7 @@ from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats import files
 from hexport.backend.formats.blob import Bytes
 from hexport.backend.ir.encoding import AnyEncoding
-from hexport.runtime import buckets, contexts, pte, structure, tensors
+from hexport.runtime import buckets, contexts, nesting, pte, tensors
 from hexport.runtime.delegates import Delegates
 from hexport.runtime.executor import Executor
 
@@ -59,7 +59,7 @@ class Model:
             warnings.warn(f"Running on the CPU, since the NPU cannot. {error}", stacklevel=3)
             self.on_cpu = True
             self._start({name: copies.get(name, name) for name in runnable})
-        self._shapes = {name: structure.of(spec) for name, spec in self._specs.items()}
+        self._shapes = {name: nesting.of(spec) for name, spec in self._specs.items()}
 
     def _start(self, stored_as: dict[str, str]) -> None:
         self._delegates, shared = Delegates(self._data), dict[int, torch.Tensor]()
@@ -91,7 +91,7 @@ class Model:
     def flatten(self, method: str, *inputs: Any, **keywords: Any) -> list[Any]:
         """The inputs as `run_flat` takes them."""
         if keywords or not all(isinstance(x, torch.Tensor) for x in inputs):
-            flat = structure.flatten(self._shapes[self._stored_name(method)][0], inputs, keywords)
+            flat = nesting.flatten(self._shapes[self._stored_name(method)][0], inputs, keywords)
             return [tensors.as_tensor(x) for x in flat]
         return list(inputs)
 
@@ -101,7 +101,7 @@ class Model:
         outputs = self.run_flat(method, self.flatten(method, *inputs, **keywords))
         if isinstance(next(iter(inputs or keywords.values()), None), np.ndarray):
             outputs = [x.numpy() if isinstance(x, torch.Tensor) else x for x in outputs]
-        return structure.nest(output_shape, outputs)
+        return nesting.nest(output_shape, outputs)
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         return self.run(

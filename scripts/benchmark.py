@@ -82,7 +82,7 @@ def quality(work: Any, data: bytes) -> dict[str, Any]:
 
 def measure(side: str, case: str, accuracy: bool) -> dict[str, Any]:
     """Runs in a process of its own, with the meter in front of QNN."""
-    from sides import SIDES
+    from back_ends import SIDES
     from workloads import WORKLOADS
 
     from hexport.runtime import pte

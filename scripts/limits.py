@@ -3,8 +3,8 @@
 import functools
 
 import torch
+from back_ends import SOC
 from benchmark import SETS
-from sides import SOC
 from tabulate import tabulate
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode

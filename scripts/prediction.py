@@ -6,7 +6,7 @@ python scripts/prediction.py [MODEL:SCHEME ...]
 import sys
 
 import torch
-from sides import SOC
+from back_ends import SOC
 from workloads import WORKLOADS
 
 import hexport

@@ -27,12 +27,12 @@ from hexport import HexportError
 from hexport.backend.analysis.cost import multiplications
 from hexport.backend.compile import compilation, forms, probes, process
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import reference
+from hexport.backend.ir import interpreter
 from hexport.backend.ir.graph import Graph
 from hexport.backend.ir.kinds import CONVERSIONS, ELEMENTWISE
 from hexport.backend.passes import Tuning
 from hexport.backend.qnn import worker
-from hexport.job import Job, Request
+from hexport.lowering.job import Job, Request
 from hexport.test_models import quantize_module
 
 SOCS = ("SM8650", "QCS9100", "SM8750", "SM8450", "SM8850")
@@ -118,7 +118,7 @@ def finished_graphs(seed: int) -> Iterator[tuple[Graph, Options]]:
 def try_nodes(graph: Graph, options: Options, tally: Tally, seed: int) -> None:
     producers, spoiled = graph.producers(), set()
     for node in graph.nodes:
-        if node.op not in reference.KERNELS or multiplications(node) > MOST_MULTIPLICATIONS:
+        if node.op not in interpreter.KERNELS or multiplications(node) > MOST_MULTIPLICATIONS:
             continue
         if max(t.size * t.dtype.itemsize for t in (node.inputs[0], node.output)) > MOST_BYTES:
             continue

@@ -12,8 +12,8 @@ from hexport.backend import compile_specs
 from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.compile.emulation import run_finished
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir.ends import in_reals
-from hexport.job import Job, Request
+from hexport.backend.ir.conversion import in_reals
+from hexport.lowering.job import Job, Request
 from hexport.partitioner import HtpPartitioner
 from hexport.runtime import pte
 from hexport.test_models import quantize_module

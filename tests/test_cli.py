@@ -13,9 +13,8 @@ from torch import nn
 from torch import randn as r
 
 import hexport
-from hexport import datafiles
 from hexport.backend.frontend.registry import LOWERINGS
-from hexport.cli import main
+from hexport.cli import datafiles, main
 
 
 @pytest.fixture(autouse=True)

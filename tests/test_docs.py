@@ -9,10 +9,10 @@ import operator_table
 import pytest
 
 import hexport
-from hexport import cli
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.registry import LOWERINGS
-from hexport.job import Request
+from hexport.cli import arguments
+from hexport.lowering.job import Request
 from hexport.quantizer import SCHEMES
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -54,7 +54,7 @@ def test_the_commands_parse():
     commands = [shlex.split(line, comments=True) for line in lines if line.startswith("hexport ")]
     assert commands
     for command in commands:
-        cli._parser().parse_args(command[1:])
+        arguments.parser().parse_args(command[1:])
 
 
 def test_the_recipe_loads(tmp_path):

@@ -14,7 +14,7 @@ from support import SOC, Function, assert_matches, check, eager
 import hexport
 from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.frontend.builder import Builder
-from hexport.backend.ir import reference
+from hexport.backend.ir import interpreter
 from hexport.backend.ir.graph import Graph, Tensor
 
 
@@ -145,4 +145,4 @@ def test_views_give_the_elements_that_pytorch_does(seed):
     result = g.emit("Cast", [value.reshape(-1).stored()], (expected.numel(),))
     graph = Graph([stored], [result], g.nodes)
     graph.verify()
-    assert torch.equal(reference.run(graph, [source])[0], expected.flatten())
+    assert torch.equal(interpreter.run(graph, [source])[0], expected.flatten())

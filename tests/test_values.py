@@ -16,7 +16,7 @@ from torch import randn as r
 import hexport
 from hexport.backend import BACKEND_ID, compile_specs
 from hexport.backend.frontend.decompose import normalized
-from hexport.backend.frontend.survey import Survey
+from hexport.backend.frontend.value_survey import Survey
 
 RATES = 1000 ** -torch.linspace(0, 1, 16)
 FROM_INTEGERS = {

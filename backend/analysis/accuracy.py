@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from hexport.backend.ir.ends import in_reals
+from hexport.backend.ir.conversion import in_reals
 
 _GAP = 16
 """Slices of a tensor are parts of their own if one is this many times larger than the next."""

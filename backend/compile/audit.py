@@ -16,7 +16,7 @@ from hexport.backend.compile import bisection, forms, probes, process
 from hexport.backend.compile.simulation import Simulator, run_on_reals
 from hexport.backend.errors import QnnError, RefusedError
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import reference
+from hexport.backend.ir import interpreter
 from hexport.backend.ir.graph import Graph, Node
 from hexport.backend.ir.kinds import CHANNEL_AXES, DISCONTINUOUS
 from hexport.backend.qnn import worker
@@ -53,7 +53,7 @@ def _fault_in(probe: Graph, options: Options) -> str | None:
 def _uncleared(graph: Graph) -> Iterator[tuple[Node, Graph]]:
     producers, cleared = graph.producers(), forms.cleared(process.version())
     for node in graph.nodes:
-        if node.op in reference.KERNELS and not forms.forms_of(node, producers) <= cleared:
+        if node.op in interpreter.KERNELS and not forms.forms_of(node, producers) <= cleared:
             yield node, probes.probe_of(node, producers)
 
 
@@ -81,7 +81,7 @@ def is_small(graph: Graph) -> bool:
     for node in graph.nodes:
         counted = node.inputs[1] if node.op in CHANNEL_AXES else node.output
         work += multiplications(node) + counted.size * _WORK_PER_ELEMENT
-    known = all(node.op in reference.KERNELS for node in graph.nodes)
+    known = all(node.op in interpreter.KERNELS for node in graph.nodes)
     return is_emulated() and known and work <= _SMALL_GRAPH
 
 

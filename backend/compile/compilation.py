@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hexport.backend.compile import audit, bisection, precision, process
+from hexport.backend.compile import audit, bisection, process, stored_types
 from hexport.backend.errors import QnnError, RefusedError
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir.graph import Graph
@@ -31,7 +31,7 @@ def finish(graph: Graph, options: Options, tuning: Tuning | None) -> Graph:
     if tuning:
         tuning.apply(graph)
     legalize(graph)
-    return precision.assign(graph, process.validator(options.target))
+    return stored_types.assign(graph, process.validator(options.target))
 
 
 def cost(graph: Graph, options: Options, tuning: Tuning | None) -> tuple[float, float]:
@@ -104,11 +104,11 @@ def build(
         built = _attempt(graphs, [None] * len(graphs), options, examples, cache)
     except RefusedError as error:
         graph = graphs[error.graph].copy()
-        guilty = [n for n in graph.nodes if n.origin in error.reasons and not n.delicate]
+        guilty = [n for n in graph.nodes if n.origin in error.reasons and not n.needs_float]
         if not any(node.output.encoding for node in guilty) or not process.has_fp16(options.target):
             raise
         for node in guilty:
-            node.delicate = True
+            node.needs_float = True
         built = build(graphs | {error.graph: graph}, options, examples, cache)
         return _despite(f"Some operators run in fp16, since on integers {_first(error)}", built)
     return _despite(setback, built) if setback else built

@@ -12,7 +12,7 @@ from hexport.backend.compile import process, weights
 from hexport.backend.compile.simulation import Simulator, run_on_reals
 from hexport.backend.errors import QnnError
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import reference
+from hexport.backend.ir import interpreter
 from hexport.backend.ir.encoding import ChannelEncoding, Encoding
 from hexport.backend.ir.graph import BOOL, FLOAT, HALF, Graph, Node, Tensor
 from hexport.backend.ir.kinds import (
@@ -29,7 +29,7 @@ from hexport.backend.ir.kinds import (
 _MOST_MOVES = 4
 _STAND_IN_CHANNELS = _BLOCK = 32
 _POINTWISE = {2: "FullyConnected", 4: "Conv2d", 5: "Conv3d"}
-_CAN_FEED = reference.KERNELS.keys() - DISCONTINUOUS
+_CAN_FEED = interpreter.KERNELS.keys() - DISCONTINUOUS
 _POSITIVE_ONLY = {f"ElementWise{name}" for name in "Divide Log Power Rsqrt SquareRoot".split()}
 _SHARE_OF_PEAK, _STEPS, _LEAST_HALF_ERROR = 0.03, 3, 2e-3
 """An element that is further off than these is wrong."""
@@ -185,7 +185,7 @@ def _shaken(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
             values = list(map(shake, probe.nodes[-1].inputs, values))
         return simulator.step(node, values)
 
-    return reference.run(simulator.graph, inputs, step)
+    return interpreter.run(simulator.graph, inputs, step)
 
 
 def _unsaturated(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -193,10 +193,10 @@ def _unsaturated(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]
     simulator = Simulator(probe)
     nodes = simulator.graph.nodes
     final = {nodes[-1], *(node for node in nodes if node.op in ("Concat", "Convert"))}
-    return reference.run(
+    return interpreter.run(
         simulator.graph,
         inputs,
-        lambda node, x: simulator.step(node, x) if node in final else reference.evaluate(node, x),
+        lambda node, x: simulator.step(node, x) if node in final else interpreter.evaluate(node, x),
     )
 
 

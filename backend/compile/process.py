@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from hexport.backend.compile.precision import Validator
+from hexport.backend.compile.stored_types import Validator
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir.encoding import Array, ChannelEncoding
 from hexport.backend.ir.graph import HALF, Graph, Node, Tensor

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from hexport.backend.compile import process
-from hexport.backend.ir import reference
+from hexport.backend.ir import interpreter
+from hexport.backend.ir.conversion import as_real, as_stored
 from hexport.backend.ir.encoding import Array, Encoding
-from hexport.backend.ir.ends import as_real, as_stored
 from hexport.backend.ir.graph import FLOAT, HALF, HALF_MAX, Graph, Node, Tensor
 from hexport.backend.ir.kinds import MOVES
 from hexport.backend.qnn.compiler import Compiled
@@ -65,17 +65,17 @@ class Simulator(_InRealNumbers):
             elif tensor.encoding:
                 tensor.data = tensor.encoding.dequantize(tensor.data)
             else:
-                tensor.data = reference.as_torch(tensor.data).float().numpy()
+                tensor.data = interpreter.as_torch(tensor.data).float().numpy()
             tensor.dtype, tensor.encoding = FLOAT, None
 
     def step(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        first, *others = reference.evaluate(node, inputs)
+        first, *others = interpreter.evaluate(node, inputs)
         if node.output in self._stored and node.op not in MOVES:
             first = rounded(first, self._stored[node.output])
         return [first, *others]
 
     def run(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return reference.run(self.graph, inputs, self.step)
+        return interpreter.run(self.graph, inputs, self.step)
 
 
 def _real(stored: Array, tensor: Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from hexport.backend.ir.encoding import AnyEncoding, Array, ChannelEncoding, Encoding
-from hexport.backend.ir.reference import as_torch, torch_dtype
+from hexport.backend.ir.interpreter import as_torch, torch_dtype
 
 _SMALLEST_SCALE = 1e-12
 _BIAS_STEPS = 2**30  # Half of int32, which leaves the accumulator room for the products.

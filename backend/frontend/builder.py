@@ -10,7 +10,7 @@ import torch
 from hexport.backend.errors import Unsupported
 from hexport.backend.frontend.layout import Layout, Run, inverse, joined
 from hexport.backend.frontend.value import WORTH_SCANNING, Frame, Operand, Value, resized
-from hexport.backend.ir import reference
+from hexport.backend.ir import interpreter
 from hexport.backend.ir.encoding import AnyEncoding, Array, ChannelEncoding
 from hexport.backend.ir.graph import BOOL, FLOAT, INT, MAX_RANK, Node, Shape, Tensor
 from hexport.backend.ir.kinds import COMPARISONS, LOGIC, MOVES
@@ -63,7 +63,7 @@ class Builder:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.origin = ""
-        self.delicate = False
+        self.needs_float = False
         self.expected: Any = None
         """PyTorch's result for the node being lowered, with shapes and types but no data."""
         self.used: Collection[int] = ()
@@ -112,9 +112,9 @@ class Builder:
         key = (op, *inputs, results, *((name, _hashable(v)) for name, v in params.items()))
         if key in self._known:
             return self._known[key]
-        node = Node(op, list(inputs), outputs, params, self.origin, self.delicate)
-        if op in reference.KERNELS and all(tensor.data is not None for tensor in inputs):
-            for tensor, data in zip(outputs, reference.fold(node), strict=True):
+        node = Node(op, list(inputs), outputs, params, self.origin, self.needs_float)
+        if op in interpreter.KERNELS and all(tensor.data is not None for tensor in inputs):
+            for tensor, data in zip(outputs, interpreter.fold(node), strict=True):
                 tensor.data = data
             if op in MOVES:
                 node.output.encoding = _moved(inputs[0].encoding, node)

@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from hexport.backend.frontend import fourier, marks, splicing
-from hexport.backend.frontend.pairs import Pair
+from hexport.backend.compat.pytorch import OpOverload, is_erased, pytree
+from hexport.backend.frontend import fourier, fx_edits, node_marks
+from hexport.backend.frontend.complex_pairs import Pair
 from hexport.backend.frontend.program import argument, is_static, results_of
 from hexport.backend.frontend.registry import Role, aten, lowering_of
 
@@ -92,7 +92,7 @@ def _each_part(target: Any, *arguments: Any, **options: Any) -> Any:
         return value * 0 if is_data and name == "imag" else value
 
     real, imag = (
-        tree_map_only(object, functools.partial(part, name), (arguments, options))
+        pytree.tree_map_only(object, functools.partial(part, name), (arguments, options))
         for name in ("real", "imag")
     )
     results = target(*real[0], **real[1]), target(*imag[0], **imag[1])
@@ -127,21 +127,21 @@ class _Splitter:
             with reader.graph.inserting_before(reader):
                 is_lazy = source.meta["val"].is_conj()
                 whole = (
-                    splicing.insert(reader, aten.resolve_conj.default, source)
+                    fx_edits.insert(reader, aten.resolve_conj.default, source)
                     if is_lazy
                     else source
                 )
-                both = splicing.insert(reader, aten.view_as_real.default, whole)
+                both = fx_edits.insert(reader, aten.view_as_real.default, whole)
                 self.parts[source] = [
-                    splicing.insert(reader, aten.select.int, both, -1, n) for n in (0, 1)
+                    fx_edits.insert(reader, aten.select.int, both, -1, n) for n in (0, 1)
                 ]
         return self.parts.get(source, [source])
 
     def _joined(self, node: Node, real: Node, imag: Node) -> Node:
         """For a reader that needs it complex. If none does, it is dropped with the dead code."""
         with node.graph.inserting_before(node):
-            both = splicing.insert(node, aten.stack.default, [real, imag], -1)
-            whole = splicing.insert(node, aten.view_as_complex.default, both)
+            both = fx_edits.insert(node, aten.stack.default, [real, imag], -1)
+            whole = fx_edits.insert(node, aten.view_as_complex.default, both)
         self.parts[whole] = [real, imag]
         return whole
 
@@ -155,21 +155,21 @@ class _Splitter:
                 return Pair(*found) if is_complex(source) else found[0]
 
             results = rule(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))
-            pairs = zip(tree_leaves(results), results_of(node), strict=True)
+            pairs = zip(pytree.tree_leaves(results), results_of(node), strict=True)
             filled = [(Pair.of(result).filled(like), like) for result, like in pairs]
             return [part for both, like in filled for part in both[: 1 + like.is_complex()]]
 
-        traced = splicing.trace(run, sources, node, {})
-        results, added = splicing.splice(traced, sources, node)
+        traced = fx_edits.trace(run, sources, node, {})
+        results, added = fx_edits.splice(traced, sources, node)
         for step in added if node.target.overloadpacket in _TRANSFORMS else ():  # type: ignore[union-attr]
-            marks.mark_transform(step)
+            node_marks.mark_transform(step)
             if _transform_length(node) > LONGEST_ON_NPU:
-                marks.keep_on_cpu(step, _TOO_LONG)
+                node_marks.keep_on_cpu(step, _TOO_LONG)
         if is_complex(node):
             results = [
                 self._joined(node, *pair) for pair in zip(results[::2], results[1::2], strict=True)
             ]
-        splicing.replace(node, results[0] if torch.is_tensor(node.meta["val"]) else results)
+        fx_edits.replace(node, results[0] if torch.is_tensor(node.meta["val"]) else results)
 
     def visit(self, node: Node) -> None:
         ends = [node, *node.all_input_nodes]
@@ -180,9 +180,9 @@ class _Splitter:
             return
         if rule := _rule_of(node):
             self._spell_out(node, rule)
-        elif isinstance(node.target, torch._ops.OpOverload):
+        elif isinstance(node.target, OpOverload):
             for step in self.decompose(node):
-                if not step._erased:
+                if not is_erased(step):
                     self.visit(step)
 
 
@@ -190,6 +190,6 @@ def as_pairs(graph: Graph, constants: set[Node], decompose: Callable[[Node], lis
     """`decompose` replaces a node by smaller ones, and gives them. Returns whether any changed."""
     splitter, before = _Splitter(decompose), list(graph.nodes)
     for node in before:
-        if node.op == "call_function" and node not in constants and not node._erased:
+        if node.op == "call_function" and node not in constants and not is_erased(node):
             splitter.visit(node)
-    return any(node._erased for node in before)
+    return any(is_erased(node) for node in before)

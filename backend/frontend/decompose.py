@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._decomp import decomposition_table
-from torch._export.verifier import SpecViolationError
 from torch.export import ExportedProgram, default_decompositions
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from hexport.backend.frontend import complex_numbers, splicing
+from hexport.backend.compat.export import SpecViolationError, decomposition_table
+from hexport.backend.compat.pytorch import OpOverload, is_composite, is_erased, schema
+from hexport.backend.frontend import complex_numbers, fx_edits
 from hexport.backend.frontend.ops.shape import cast, reshape
 from hexport.backend.frontend.program import (
     Program,
@@ -61,7 +61,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 def is_irreducible(op: Any) -> bool:
     """Whether ExecuTorch can neither keep the operator nor decompose it, as with erfc."""
     is_copy = op.overloadpacket.__name__.endswith("_copy") or op.is_view
-    known = torch.Tag.core in op.tags or op in _decompositions() or op._can_decompose()
+    known = torch.Tag.core in op.tags or op in _decompositions() or is_composite(op)
     return op.namespace == "aten" and not known and not is_copy
 
 
@@ -77,7 +77,7 @@ def _trace(node: Node) -> Graph | None:
 
     wanted = {op: rule for op, rule in table.items() if op not in LOWERINGS}
     try:
-        traced = splicing.trace(run, sources, node, wanted)
+        traced = fx_edits.trace(run, sources, node, wanted)
     except Exception:  # Whatever stopped it, the node stays whole and goes to the CPU.
         return None
     steps = [step for step in traced.nodes if step.op not in ("placeholder", "output")]
@@ -89,8 +89,8 @@ def _decomposed(node: Node) -> list[Node]:
     """Replace the node by its decomposition, if it has one. Returns the new nodes."""
     if (traced := _trace(node)) is None:
         return []
-    result, added = splicing.splice(traced, node.all_input_nodes, node)
-    splicing.replace(node, result)
+    result, added = fx_edits.splice(traced, node.all_input_nodes, node)
+    fx_edits.replace(node, result)
     return added
 
 
@@ -99,20 +99,20 @@ def inline(graph: Graph, wanted: Callable[[Node], bool]) -> bool:
     chosen = [node for node in graph.nodes if node.op == "call_function" and wanted(node)]
     for node in chosen:
         _decomposed(node)
-    return any(node._erased for node in chosen)
+    return any(is_erased(node) for node in chosen)
 
 
 def may_alias(node: Node) -> bool:
-    if not isinstance(node.target, torch._ops.OpOverload):
+    if not isinstance(node.target, OpOverload):
         return node.op != "output"
     lowering = lowering_of(node)
-    declared = any(result.alias_info for result in node.target._schema.returns)
+    declared = any(result.alias_info for result in schema(node.target).returns)
     return declared or (lowering is not None and lowering.role == Role.MOVE)
 
 
 def _functional_twin(node: Node, position: dict[Node, int]) -> Any:
     """The operator's out-of-place form, if nothing else could see the tensor that it changes."""
-    name, overload = node.target._schema.name.split("::")[1], node.target._overloadname  # type: ignore[union-attr]
+    name, overload = str(node.target).split(".")[1:]
     twin = getattr(getattr(aten, name.removesuffix("_"), None), overload, None)
     dtypes = {tensor.dtype for source in node.all_input_nodes for tensor in results_of(source)}
     if twin not in LOWERINGS or len(dtypes - {torch.bool}) > 1:
@@ -165,9 +165,9 @@ def _cast_indices(graph: Graph) -> None:
             continue
         for lookup in _table_lookups(source):
             with graph.inserting_before(lookup):
-                narrow = splicing.insert(lookup, aten._to_copy.default, source, dtype=torch.int32)
+                narrow = fx_edits.insert(lookup, aten._to_copy.default, source, dtype=torch.int32)
                 shape = list(results_of(lookup)[0].shape[:-1])
-                shaped = splicing.insert(lookup, aten.view.default, narrow, shape)
+                shaped = fx_edits.insert(lookup, aten.view.default, narrow, shape)
             lookup.update_arg(1, shaped)
 
 
@@ -204,7 +204,7 @@ def _functional(exported: ExportedProgram) -> ExportedProgram:
         twin = copy.deepcopy(exported)
         for write in twin.graph.find_nodes(op="call_function", target=aten.copy_.default):
             with twin.graph.inserting_before(write):
-                write.update_arg(1, splicing.insert(write, aten.clone.default, write.args[1]))
+                write.update_arg(1, fx_edits.insert(write, aten.clone.default, write.args[1]))
         twin.graph_module.recompile()
         return twin.run_decompositions({})
 

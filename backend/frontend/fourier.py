@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from hexport.backend.frontend.pairs import Pair
+from hexport.backend.frontend.complex_pairs import Pair
 
 _LONGEST_MATRIX, _LONGEST_PRIME_MATRIX = 512, 2048
 """A longer transform is split into shorter ones."""

@@ -8,7 +8,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.export import ExportedProgram, ModuleCallEntry
 from torch.export.graph_signature import (
     ExportGraphSignature,
@@ -20,8 +19,8 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import TreeSpec, tree_leaves, tree_map_only
 
+from hexport.backend.compat.pytorch import OpOverload, pytree, real_tensors, schema
 from hexport.backend.errors import LoweringError
 from hexport.backend.frontend import ops  # noqa: F401 - ExecuTorch's own operators come with it
 from hexport.backend.frontend.ops.quantization import DEQUANTIZE, DEQUANTIZE_WEIGHTS, QUANTIZE
@@ -50,7 +49,9 @@ _NEEDS_ONLY_SHAPES = {
 
 def results_of(node: Node) -> list[torch.Tensor]:
     """The node's tensors as export traced them: shapes and types with no data."""
-    return [leaf for leaf in tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)]
+    return [
+        leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)
+    ]
 
 
 def is_integer(value: Any) -> bool:
@@ -65,7 +66,7 @@ def is_static(node: Node) -> bool:
 
 def argument(node: Node, name: str) -> Any:
     """The node's argument of that name in its operator's schema, or None."""
-    for index, parameter in enumerate(target_of(node)._schema.arguments):
+    for index, parameter in enumerate(schema(target_of(node)).arguments):
         if parameter.name == name:
             given = node.args[index] if index < len(node.args) else node.kwargs.get(name)
             return parameter.default_value if given is None else given
@@ -80,7 +81,7 @@ def is_random(node: Node) -> bool:
 
 
 def mutates(node: Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+    return isinstance(node.target, OpOverload) and schema(node.target).is_mutable
 
 
 def module_of(node: Node) -> tuple[str, ...]:
@@ -103,24 +104,6 @@ def source_of(node: Node) -> str:
 def call(node: Node, value_of: Any) -> Any:
     """Run the node in PyTorch."""
     return node.target(*map_arg(node.args, value_of), **map_arg(node.kwargs, value_of))  # type: ignore[operator]
-
-
-def real_tensors(fakes: Mapping[Any, Any]) -> dict[Any, torch.Tensor]:
-    """The tensors that these fake ones were made from, where those still exist.
-
-    ExecuTorch hands a partitioner fake weights, but deciding what HTP can run takes their values.
-    """
-    originals = {}
-    for mode in {fake.fake_mode for fake in fakes.values() if isinstance(fake, FakeTensor)}:
-        converter = mode.fake_tensor_converter.meta_converter
-        for real, number in converter.describer.lookup_tensor.items():
-            if not isinstance(real, FakeTensor):
-                originals[id(converter.tensor_memo.get(number))] = real
-    found = {
-        key: originals.get(id(value)) if isinstance(value, FakeTensor) else value
-        for key, value in fakes.items()
-    }
-    return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}
 
 
 class Program:
@@ -164,10 +147,10 @@ class Program:
 
     def _fold(self, node: Node) -> None:
         target, inputs = target_of(node), node.all_input_nodes
-        is_operator = isinstance(target, torch._ops.OpOverload)
+        is_operator = isinstance(target, OpOverload)
         if not (is_operator or target is operator.getitem) or not is_static(node):
             return
-        if is_operator and (target._schema.is_mutable or is_random(node)):
+        if is_operator and (schema(target).is_mutable or is_random(node)):
             return
         if target in _UNDEFINED or not any(tensor.numel() for tensor in results_of(node)):
             self.constants[node] = _blank(node)
@@ -210,7 +193,7 @@ class Program:
     @property
     def outputs(self) -> list[tuple[OutputSpec, Any]]:
         """New values of buffers and inputs, then the user's outputs, as nodes or literals."""
-        results = tree_leaves(
+        results = pytree.tree_leaves(
             self.graph.output_node().args[0], lambda item: not isinstance(item, tuple | list)
         )
         return list(zip(self.exported.graph_signature.output_specs, results, strict=True))
@@ -243,7 +226,7 @@ class Program:
 
     def example_inputs(self) -> list[Any] | None:
         if self.exported.example_inputs is not None:
-            return tree_leaves(self.exported.example_inputs)
+            return pytree.tree_leaves(self.exported.example_inputs)
         found = real_tensors({node: node.meta.get("val") for node in self.user_inputs})
         return list(found.values()) if len(found) == len(self.user_inputs) else None
 
@@ -288,7 +271,9 @@ class Program:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         _spell_out_remainders(graph)
         outputs = copy.deepcopy(old.graph_signature.output_specs)
-        for output, result in zip(outputs, tree_leaves(graph.output_node().args[0]), strict=True):
+        for output, result in zip(
+            outputs, pytree.tree_leaves(graph.output_node().args[0]), strict=True
+        ):
             if isinstance(result, Node):
                 output.arg.name = result.name
         return ExportedProgram(
@@ -320,11 +305,11 @@ def _spell_out_remainders(graph: torch.fx.Graph) -> None:
 def _with_plain_tuples(entry: ModuleCallEntry) -> ModuleCallEntry:
     """ExecuTorch cannot store the named tuples that operators such as `topk` return."""
 
-    def plain(spec: TreeSpec) -> TreeSpec:
+    def plain(spec: pytree.TreeSpec) -> pytree.TreeSpec:
         if spec.is_leaf():
             return spec
         kind = tuple if spec.type.__module__ == "torch.return_types" else spec.type
-        return TreeSpec(kind, spec.context, list(map(plain, spec.children())))
+        return pytree.TreeSpec(kind, spec.context, list(map(plain, spec.children())))
 
     signature = entry.signature and replace(
         entry.signature, out_spec=plain(entry.signature.out_spec)
@@ -332,7 +317,7 @@ def _with_plain_tuples(entry: ModuleCallEntry) -> ModuleCallEntry:
     return replace(entry, signature=signature)
 
 
-_FLOOR = {"rounding_mode": "floor"}
+_FLOOR: dict[str, Any] = {"rounding_mode": "floor"}
 # Other operators may print, count or draw numbers without saying so in their schema.
 _PURE_NAMESPACES = {"aten", "prims", "dim_order_ops", "quantized_decomposed", "torchao"}
 _INPUT_ORDER = (
@@ -349,7 +334,7 @@ def _blank(node: Node) -> Any:
     def zeros(fake: torch.Tensor) -> torch.Tensor:
         return torch.zeros(fake.shape, dtype=fake.dtype)
 
-    return tree_map_only(torch.Tensor, zeros, node.meta["val"])
+    return pytree.tree_map_only(torch.Tensor, zeros, node.meta["val"])
 
 
 class ModuleProgram(Program):

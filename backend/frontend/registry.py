@@ -1,12 +1,14 @@
 """Which function lowers which ATen operator. Support, quantization and the docs all read this."""
 
 import enum
-import importlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+
+from hexport.backend.compat.export import without_edge_wrapper
+from hexport.backend.compat.pytorch import OpOverload
 
 aten = torch.ops.aten
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,13 +42,10 @@ def lowers(*targets: Any, role: Role = Role.COMPUTE, keep_whole: bool = False) -
     `keep_whole` asks ExecuTorch not to decompose the operator first.
     """
 
-    # The built-in lowerings come first, so that a user's own replace them.
-    importlib.import_module("hexport.backend.frontend.ops")
-
     def register(function: F) -> F:
         for target in targets:
             overload = getattr(target, "default", target)
-            if not isinstance(overload, torch._ops.OpOverload):
+            if not isinstance(overload, OpOverload):
                 raise TypeError(f"{target} is not one overload. Name one, like aten.add.Tensor.")
             LOWERINGS[overload] = Lowering(function, role, keep_whole)
         return function
@@ -56,8 +55,7 @@ def lowers(*targets: Any, role: Role = Role.COMPUTE, keep_whole: bool = False) -
 
 def target_of(node: torch.fx.Node) -> Any:
     """The node's operator, with ExecuTorch's edge wrapper taken off."""
-    inner = getattr(node.target, "_op", None)
-    return inner if isinstance(inner, torch._ops.OpOverload) else node.target
+    return without_edge_wrapper(node.target)
 
 
 def lowering_of(node: torch.fx.Node) -> Lowering | None:

@@ -15,9 +15,9 @@ from torch.export.graph_signature import (
 )
 from torch.fx import Node
 
+from hexport.backend.frontend.fx_edits import insert
 from hexport.backend.frontend.program import Program, argument, is_static, results_of
 from hexport.backend.frontend.registry import aten
-from hexport.backend.frontend.splicing import insert
 
 IN_PLACE = "hexport_in_place"
 """In `node.meta`: the node writes rows into a buffer, and nothing else reads its result."""

@@ -16,6 +16,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from hexport.backend.analysis.values import OPAQUE
+from hexport.backend.compat.pytorch import HigherOrderOperator
 from hexport.backend.errors import HexportError, RefusedError, Unsupported
 from hexport.backend.frontend import ops  # noqa: F401 - registers the lowerings
 from hexport.backend.frontend.builder import Builder
@@ -25,8 +26,8 @@ from hexport.backend.frontend.ops.shape import same_memory
 from hexport.backend.frontend.program import Program, is_random, is_static, results_of
 from hexport.backend.frontend.registry import Role, lowering_of, target_of
 from hexport.backend.frontend.value import Value
+from hexport.backend.ir.conversion import in_reals
 from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.ends import in_reals
 from hexport.backend.ir.graph import BOOL, FLOAT, INT, Graph, Tensor
 from hexport.backend.ir.graph import Node as IrNode
 
@@ -39,7 +40,7 @@ def objection(program: Program, node: Node, edge: bool = True) -> str | None:
     target, lowering = target_of(node), lowering_of(node)
     if target is operator.getitem:
         return None
-    if isinstance(target, torch._ops.HigherOrderOperator):
+    if isinstance(target, HigherOrderOperator):
         return "control flow runs on the CPU"
     if is_random(node):
         return "it is random, and HTP has no random numbers"
@@ -105,7 +106,7 @@ class _Translator:
         tensor, order = self._edge_tensor(node, edge_name("input", position, node.name))
         if not self.program.is_constant(node):
             fake, g = in_reals(node.meta["val"]), self.builder
-            g.origin, g.delicate = "", False
+            g.origin, g.needs_float = "", False
             encoding = encoding_of(node) if target_of(node) in DEQUANTIZE else None
             inner = g.emit("Cast", [tensor], tensor.shape, _kind(fake.dtype), encoding)
             stored = g.value(inner).reshape(*(fake.shape[axis] for axis in order))
@@ -115,7 +116,7 @@ class _Translator:
     def give(self, node: Node, position: int) -> Tensor:
         tensor, order = self._edge_tensor(node, edge_name("output", position, node.name))
         value, g = self.value(node), self.builder
-        g.origin, g.delicate = node.name, False
+        g.origin, g.needs_float = node.name, False
         if target_of(node) in QUANTIZE:
             stored = value.tensor.encoding
             assert isinstance(stored, Encoding)
@@ -147,7 +148,11 @@ class _Translator:
             return
         lowering, g = lowering_of(node), self.builder
         assert lowering
-        g.origin, g.delicate, g.expected = node.name, lowering.role == Role.FLOAT, node.meta["val"]
+        g.origin, g.needs_float, g.expected = (
+            node.name,
+            lowering.role == Role.FLOAT,
+            node.meta["val"],
+        )
         g.used = {user.args[1] for user in node.users if user.target is operator.getitem}  # type: ignore[misc]
         result = lowering.function(g, *arguments, **options)
         if isinstance(result, Value):

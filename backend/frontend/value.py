@@ -158,7 +158,7 @@ class Value:
         return (self.truncated() if self.dtype == FLOAT else self).apply("Cast", dtype=dtype)
 
     def truncated(self) -> Value:
-        self.builder.delicate = True  # Quantized, a whole number can fall just short of itself.
+        self.builder.needs_float = True  # Quantized, a whole number can fall just short of itself.
         down, up = self.apply("ElementWiseFloor"), self.apply("ElementWiseCeil")
         return self.builder.where(self < 0, up, down)
 

@@ -54,7 +54,7 @@ class Node:
     params: dict[str, Any] = field(default_factory=dict)
     origin: str = ""
     """The name of the FX node that this one computes."""
-    delicate: bool = False
+    needs_float: bool = False
     """A step of a formula that needs floating point, so is never quantized."""
 
     @property
@@ -111,7 +111,7 @@ class Graph:
             return [twins[tensor] for tensor in tensors]
 
         nodes = [
-            Node(n.op, mapped(n.inputs), mapped(n.outputs), dict(n.params), n.origin, n.delicate)
+            Node(n.op, mapped(n.inputs), mapped(n.outputs), dict(n.params), n.origin, n.needs_float)
             for n in self.nodes
         ]
         return Graph(mapped(self.inputs), mapped(self.outputs), nodes)

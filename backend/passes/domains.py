@@ -35,14 +35,14 @@ def precise_sigmoids(graph: Graph) -> Rule:
     feeding = before_layers(graph)
 
     def rule(g: Rewriter, node: Node) -> Value | None:
-        if node.op != "Sigmoid" or (node.output.encoding and not node.delicate):
+        if node.op != "Sigmoid" or (node.output.encoding and not node.needs_float):
             return None
         readers = g.readers[node.output]
         is_swish = all(node.inputs[0] in reader.inputs for reader in readers)
         is_magnified = any(reader.op in ("ElementWiseLog", DIVIDE) for reader in readers)
         if not is_magnified and (node.output in feeding or is_swish):
             return None
-        x, g.delicate = g.value(node.inputs[0]), True
+        x, g.needs_float = g.value(node.inputs[0]), True
         odds = (-x.apply("ElementWiseAbs")).apply("ElementWiseExp")
         result = g.where(x < 0, odds, 1.0) / (odds + 1)
         result.tensor.encoding = node.output.encoding
@@ -53,8 +53,8 @@ def precise_sigmoids(graph: Graph) -> Rule:
 
 def within_domain(g: Rewriter, node: Node) -> Value | None:
     if node.op in _TABULATED and isinstance(given := node.inputs[0].encoding, Encoding):
-        node.delicate |= given.bits > 8 and given.scale * 2**given.bits > _WIDEST_TABLE
-    on_integers = node.output.encoding and not node.delicate
+        node.needs_float |= given.bits > 8 and given.scale * 2**given.bits > _WIDEST_TABLE
+    on_integers = node.output.encoding and not node.needs_float
     if node.output.dtype != FLOAT or on_integers:
         return None
     x = g.value(node.inputs[-1])

@@ -59,10 +59,10 @@ class Rewriter(Builder):
             "shape": node.output.shape,
             "encoding": node.output.encoding,
         } | changes
-        origin, delicate = self.origin, self.delicate
-        self.origin, self.delicate = node.origin, node.delicate
+        origin, needs_float = self.origin, self.needs_float
+        self.origin, self.needs_float = node.origin, node.needs_float
         result = self.emit(node.op, inputs, dtype=node.output.dtype, **node.params | settings)
-        self.origin, self.delicate = origin, delicate
+        self.origin, self.needs_float = origin, needs_float
         return result
 
 
@@ -74,7 +74,7 @@ def apply(graph: Graph, rule: Rule) -> None:
     g, replaced, outputs = Rewriter(graph), dict[Tensor, Tensor](), set(graph.outputs)
     for node in graph.nodes:
         node.inputs = [replaced.get(tensor, tensor) for tensor in node.inputs]
-        g.origin, g.delicate = node.origin, node.delicate
+        g.origin, g.needs_float = node.origin, node.needs_float
         result = None if node.output in outputs else rule(g, node)
         if isinstance(result, Value):
             result = result.reshape(*node.output.shape).stored()

@@ -7,8 +7,8 @@ import numpy as np
 from hexport.backend.frontend.value import Value
 from hexport.backend.ir.encoding import Array, ChannelEncoding, Encoding
 from hexport.backend.ir.graph import FLOAT, Node, Tensor
+from hexport.backend.ir.interpreter import as_torch
 from hexport.backend.ir.kinds import ADD, CHANNEL_AXES, MULTIPLY, NORMS
-from hexport.backend.ir.reference import as_torch
 from hexport.backend.passes.engine import Rewriter
 
 _LARGEST_FOLDED = 1e4

@@ -14,11 +14,11 @@ import torch
 from torch.fx import Node as FxNode
 
 from hexport.backend.analysis import hazards
-from hexport.backend.analysis.trials import Trial
+from hexport.backend.analysis.fp16_trials import Trial
 from hexport.backend.analysis.values import EXACT_INTEGERS, Facts, Trait, Values
 from hexport.backend.errors import HexportError, RefusedError
-from hexport.backend.frontend.survey import Scenario, Survey
 from hexport.backend.frontend.translate import translate
+from hexport.backend.frontend.value_survey import Scenario, Survey
 from hexport.backend.ir import kinds
 from hexport.backend.ir.graph import HALF_MAX, Graph, Node, Tensor
 from hexport.backend.passes import rescaling, simplify

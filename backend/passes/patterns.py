@@ -9,14 +9,16 @@ import numpy as np
 import torch
 
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import reference
+from hexport.backend.ir import interpreter
 from hexport.backend.ir.graph import FLOAT, Node, Tensor
 from hexport.backend.ir.kinds import ADD, DIVIDE, ELEMENTWISE, MULTIPLY, SUBTRACT
 from hexport.backend.passes.engine import Rewriter, Rule
 
 _TAILS = np.geomspace(8, 6e4, 32)
 _PROBE = np.concatenate([-_TAILS, np.linspace(-8, 8, 1025), _TAILS]).astype(FLOAT)
-_ACTIVATIONS = {op: reference.KERNELS[op](torch.from_numpy(_PROBE)) for op in ("Gelu", "HardSwish")}
+_ACTIVATIONS = {
+    op: interpreter.KERNELS[op](torch.from_numpy(_PROBE)) for op in ("Gelu", "HardSwish")
+}
 _TOLERANCE = 1e-3  # GELU's tanh form is within 5e-4 of the exact one.
 
 
@@ -35,13 +37,13 @@ def recognize_activations() -> Rule:
         if root.dtype != FLOAT or any(start is not root for start, _ in known.values()):
             return None
         values = [
-            known[t][1] if t.data is None else reference.as_torch(t.data).reshape(1)
+            known[t][1] if t.data is None else interpreter.as_torch(t.data).reshape(1)
             for t in node.inputs
         ]
-        curve = reference.KERNELS[node.op](*values, **node.params)
+        curve = interpreter.KERNELS[node.op](*values, **node.params)
         for op, expected in _ACTIVATIONS.items():
             if curve.dtype == expected.dtype and curve.allclose(expected, 1e-6, _TOLERANCE):
-                g.delicate = False
+                g.needs_float = False
                 return g.emit(op, [root], root.shape, encoding=node.output.encoding)
         curves[node.output] = root, curve
         return None
@@ -82,7 +84,7 @@ def recognize_norm(g: Rewriter, node: Node) -> Value | None:
     if centred and (whole := _mean_of_last_axis(g, centred.inputs[1])):
         if _same(g, whole, centred.inputs[0]) and centred.inputs[1].shape == factor.shape:
             op, x = "LayerNorm", centred.inputs[0]
-    g.delicate, channels = False, x.shape[-1]
+    g.needs_float, channels = False, x.shape[-1]
     operands = [x, Tensor.of(np.ones(channels, FLOAT)), Tensor.of(np.zeros(channels, FLOAT))]
     params: dict[str, Any] = {"axes": [len(x.shape) - 1], "epsilon": float(epsilon.item())}
     return g.value(g.emit(op, operands, x.shape, encoding=node.output.encoding, **params))

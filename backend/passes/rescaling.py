@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 from networkx.utils import UnionFind
 
-from hexport.backend.analysis.trials import SMALLEST_PRECISE
+from hexport.backend.analysis.fp16_trials import SMALLEST_PRECISE
 from hexport.backend.ir import kinds
 from hexport.backend.ir.graph import FLOAT, HALF_MAX, Graph, Node, Tensor
 from hexport.backend.passes.folding import scaled
@@ -118,7 +118,7 @@ class _Rescaler:
         factor = Tensor.of(np.full([1] * len(x.shape), step, FLOAT))
         written = result if result and step == ratio else Tensor(x.shape)
         self.nodes.append(
-            Node(kinds.MULTIPLY, [x, factor], [written], {}, like.origin, like.delicate)
+            Node(kinds.MULTIPLY, [x, factor], [written], {}, like.origin, like.needs_float)
         )
         return written if step == ratio else self.times(written, ratio / step, like, result)
 

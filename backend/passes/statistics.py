@@ -7,7 +7,7 @@ values are first divided by their own peak, which is multiplied back last.
 import math
 from dataclasses import dataclass, replace
 
-from hexport.backend.analysis.trials import SMALLEST_PRECISE
+from hexport.backend.analysis.fp16_trials import SMALLEST_PRECISE
 from hexport.backend.frontend.value import Value
 from hexport.backend.ir import kinds
 from hexport.backend.ir.graph import FLOAT, Node, Tensor
@@ -81,7 +81,7 @@ def _at_least(x: Value, low: float) -> Value:
 
 def _in_units(g: Rewriter, squares: _Squares, least: float = 0) -> tuple[Value, Value, Value]:
     """A unit, x in that unit, and the whole of `squares` over `weight * unit * unit`."""
-    g.delicate = True
+    g.needs_float = True
     epsilon, floor = ((v / squares.weight) ** 0.5 for v in (squares.epsilon, squares.floor))
     peak = _reduced(g, "ReduceMax", squares.x.apply("ElementWiseAbs"), squares.axes)
     smallest = max(SMALLEST_PRECISE, epsilon / _SCALED_PEAK, floor / _SCALED_PEAK, least)

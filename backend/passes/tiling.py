@@ -155,7 +155,7 @@ class _Tiler:
 
     def add(self, node: Node) -> None:
         g = self.g
-        g.origin, g.delicate = node.origin, node.delicate
+        g.origin, g.needs_float = node.origin, node.needs_float
         is_edge = bool(node.output.name or node.inputs[0].name)
         grid = self.grid_for(node) if _along_last_axis(node) and not is_edge else None
         if grid is None:

@@ -19,3 +19,6 @@ from hexport.backend.frontend.ops import (  # noqa: F401
     shape,
     transcendental,
 )
+
+# A user gets it from here, after the built-in lowerings, so that the user's own replace them.
+from hexport.backend.frontend.registry import lowers as lowers

@@ -20,9 +20,9 @@ from hexport.backend.ir.graph import BOOL, FLOAT
 @lowers(aten._safe_softmax)
 def safe_softmax(g: Builder, x: Value, dim: int, dtype: Any = None) -> Value:
     """A row that is masked throughout gives zeros."""
-    g.delicate = True
+    g.needs_float = True
     empty_rows = all_(g, is_minus_infinity(g, x.to(FLOAT)), dim, keepdim=True)
-    g.delicate = False
+    g.needs_float = False
     return g.where(empty_rows, 0.0, softmax(g, x, dim))
 
 

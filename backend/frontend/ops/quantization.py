@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401 - defines the operators
 import numpy as np
 import torch
 

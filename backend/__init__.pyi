@@ -1,0 +1,10 @@
+from .delegate import BACKEND_ID as BACKEND_ID
+from .delegate import HtpBackend as HtpBackend
+from .errors import Unsupported as Unsupported
+from .formats.specs import compile_specs as compile_specs
+from .frontend.builder import Builder as Builder
+from .frontend.ops import lowers as lowers
+from .frontend.registry import Role as Role
+from .frontend.value import Value as Value
+from .socs import SOCS as SOCS
+from .socs import Soc as Soc

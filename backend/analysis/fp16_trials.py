@@ -1,0 +1,105 @@
+"""Runs a graph exactly, to see which of its values fp16 could not hold, and at what cost."""
+
+import math
+from collections.abc import Collection, Sequence
+
+import torch
+
+from hexport.backend.analysis.accuracy import sqnr
+from hexport.backend.analysis.hazards import WIDEST_ANGLE
+from hexport.backend.errors import RefusedError
+from hexport.backend.ir import interpreter, kinds
+from hexport.backend.ir.graph import FLOAT, Graph, Node, Tensor
+from hexport.backend.ir.interpreter import to_half
+
+SMALLEST_PRECISE = 2.0**-14
+
+_GOOD_ENOUGH_DB = 30
+_MOST_CANCELLED = 16
+_MAGNIFY_SMALL = {"ElementWiseLog", "ElementWiseRsqrt", kinds.DIVIDE}
+
+
+class Trial:
+    """One run. With `forgiving`, a NaN only shows that the inputs left the model's domain."""
+
+    def __init__(self, graph: Graph, inputs: Sequence[torch.Tensor], forgiving: bool) -> None:
+        self.graph, self.inputs, self.forgiving = graph, inputs, forgiving
+        self.peaks: dict[Tensor, float] = {}
+        self.faint: set[Tensor] = set()
+        """They hold numbers too small for fp16 where that may matter."""
+        self.cancelling: list[Node] = []
+        self.wide_angles: list[Node] = []
+        self.roundings: dict[Node, torch.Tensor] = {}
+        self.outputs = interpreter.run(graph, inputs, self._observe)
+
+    def _peak(self, value: torch.Tensor) -> float:
+        peak = max(-value.min().item(), value.max().item())
+        if math.isnan(peak):
+            return (
+                self._peak(value.nan_to_num(0, math.inf, -math.inf)) if self.forgiving else math.inf
+            )
+        return peak
+
+    def _observe(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        try:
+            results = interpreter.evaluate(node, inputs)
+        except (RuntimeError, IndexError) as error:
+            if self.forgiving:
+                raise
+            raise RefusedError({node.origin: f"it failed on the example: {error}"}) from None
+        tensor, operands = node.output, [self.peaks.get(t, 0) for t in node.inputs]
+        if tensor.dtype != FLOAT or tensor.encoding:
+            return results
+        is_view = node.op in kinds.VIEWS and node.inputs[0] in self.peaks
+        peak = self.peaks[tensor] = operands[0] if is_view else self._peak(results[0])
+        if 0 < peak < SMALLEST_PRECISE * 16:
+            self.faint.add(tensor)
+        if node.op in _MAGNIFY_SMALL and (inputs[-1].abs() < SMALLEST_PRECISE).any():
+            self.faint.add(node.inputs[-1])
+        if node.op == kinds.MULTIPLY and node.inputs[1].data is not None:
+            if 0 < self._peak(inputs[1]) < SMALLEST_PRECISE:
+                self.faint.add(node.inputs[1])
+        if node.op in (kinds.ADD, kinds.SUBTRACT) and not node.needs_float:
+            self.cancelling += [node] * (peak * _MOST_CANCELLED < max(operands) < math.inf)
+        if node.op in kinds.PERIODIC and operands[0] > WIDEST_ANGLE:
+            self.wide_angles.append(node)
+        if node.op in kinds.STEPS and not self.forgiving:
+            self.roundings[node] = results[0]
+        return results
+
+    def above(self, limit: float) -> set[Tensor]:
+        return {tensor for tensor, peak in self.peaks.items() if peak > limit}
+
+    def _in_half(self, spoiled: Collection[Tensor]) -> tuple[list[torch.Tensor], list[Node]]:
+        """The outputs with only these tensors in fp16, and the roundings that then go otherwise."""
+        flipped = []
+
+        def stored(tensor: Tensor, value: torch.Tensor) -> torch.Tensor:
+            if tensor not in spoiled or tensor.dtype != FLOAT or tensor.encoding:
+                return value
+            return torch.from_numpy(to_half(value.nan_to_num().numpy())).float()
+
+        def step(node: Node, values: list[torch.Tensor]) -> list[torch.Tensor]:
+            operands = zip(node.inputs, values, strict=True)
+            results = interpreter.evaluate(
+                node, [x if t.data is None else stored(t, x) for t, x in operands]
+            )
+            if node in self.roundings and not torch.equal(results[0], self.roundings[node]):
+                flipped.append(node)
+            return list(map(stored, node.outputs, results))
+
+        return interpreter.run(self.graph, self.inputs, step), flipped
+
+    def flipped_roundings(self) -> list[Node]:
+        everything = self.graph.tensors() if self.roundings else []
+        return self._in_half(set(everything))[1] if everything else []
+
+    def is_spoiled_by(self, tensors: Collection[Tensor]) -> bool:
+        """Whether an output goes wrong when these, and nothing else, are in fp16."""
+        if not tensors:
+            return False
+        for exact, rounded in zip(self.outputs, self._in_half(tensors)[0], strict=True):
+            judged = exact.isfinite() | (not self.forgiving)
+            if sqnr(exact[judged], rounded[judged]) < _GOOD_ENOUGH_DB:
+                return True
+        return False

@@ -1,0 +1,3 @@
+"""The command line. It imports nothing heavy until a command runs, so help is instant."""
+
+from hexport.cli.entry import main as main

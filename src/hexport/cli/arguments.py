@@ -1,0 +1,162 @@
+"""The commands and their options."""
+
+import argparse
+from typing import Any
+
+from hexport import __version__
+from hexport.backend.socs import DEFAULT_SOC
+
+_EPILOG = """\
+exit codes: 0 done, 1 a check failed, 2 bad input, 3 cannot lower or load, 4 device trouble
+
+example: hexport lower hf:microsoft/resnet-50 --soc "Snapdragon 8 Gen 3" -o resnet.pte"""
+
+
+def _input_range(text: str) -> tuple[str, tuple[float, float]]:
+    name, _, limits = text.partition("=")
+    low, _, high = limits.partition(":")
+    try:
+        return name.strip(), (float(low), float(high))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not like positions=0:4095") from None
+
+
+def _model_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="model.pt2, package.module:factory, hf:NAME, or a name in the zoo")
+    add("-i", "--input", nargs="+", metavar="FILE", help="example inputs: .npy, .npz or .pt")
+    add("--soc", default=DEFAULT_SOC, help="part number or product name (default: %(default)s)")
+    add("-p", "--precision", default="fp16", help="fp16, 8a8w, 16a8w, ..., auto, or a recipe.toml")
+    add(
+        "-c",
+        "--calibration",
+        metavar="PATH",
+        help="a data file, a folder of them, or an input list",
+    )
+    add(
+        "--input-range",
+        action="append",
+        default=[],
+        type=_input_range,
+        metavar="NAME=LOW:HIGH",
+        help="the values that an input can take, by its name or position",
+    )
+    add("--thorough", action="store_true", help="round weights with GPTQ: slower, more accurate")
+    add("--keep-on-cpu", nargs="+", default=[], metavar="NAME", help="modules or operators")
+    add("--no-rewrites", dest="rewrites", action="store_false", help="keep the graph's own shape")
+    add("--html", metavar="FILE", help="write the report as a page, with accuracy by layer")
+
+
+def _device_arguments(parser: argparse.ArgumentParser, **device: Any) -> None:
+    add = parser.add_argument
+    add("--device", metavar="SERIAL", **device)
+    add(
+        "--sdk",
+        metavar="FOLDER",
+        help="Qualcomm's SDK, for its Android files (default: QNN_SDK_ROOT)",
+    )
+    add("--runner", metavar="FILE", help="ExecuTorch's qnn_executor_runner (default: qnn-net-run)")
+    add("--soc", help="the SoC, if the device does not say")
+
+
+def _min_sqnr(text: str) -> float | None:
+    return None if text.lower() == "none" else float(text)
+
+
+def parser() -> argparse.ArgumentParser:
+    raw = argparse.RawDescriptionHelpFormatter
+    root = argparse.ArgumentParser(
+        "hexport",
+        description="PyTorch models on Qualcomm's Hexagon NPU.",
+        epilog=_EPILOG,
+        formatter_class=raw,
+    )
+    root.add_argument("--version", action="version", version=__version__)
+    commands = root.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
+        parser = commands.add_parser(
+            name,
+            help=summary,
+            description=summary,
+            epilog=f"example: hexport {name} {example}",
+            formatter_class=raw,
+        )
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+        return parser
+
+    one_device = {"nargs": "?", "const": "", "help": "use a device over adb; alone, the only one"}
+    least: dict[str, Any] = {"type": _min_sqnr, "default": argparse.SUPPRESS, "metavar": "DB"}
+    lower = command(
+        "lower", "compile a model to a .pte, and check it", "Conv2dSequential -p 8a8w -o model.pte"
+    )
+    _model_arguments(lower)
+    add = lower.add_argument
+    add("-o", "--output", metavar="FILE", help="default: the model's name, with .pte")
+    add("--min-sqnr", help="the least accuracy to accept, or none", **least)
+    add("--no-verify", dest="verify", action="store_false", help="skip the check on the emulator")
+    add("--strict", action="store_true", help="fail if anything would run on the CPU")
+    add("--tune", action="store_true", help="compile alternatives, and keep the fastest")
+    add("--integer-io", action="store_true", help="take and give quantized integers")
+    add("--cpu-copy", action="store_true", help="carry a CPU version too")
+    add("--bundle", metavar="FILE", help="also write a test bundle")
+    add("--save-recipe", metavar="FILE", help="also write the precision of each part")
+
+    run = command(
+        "run", "run a .pte or a test bundle, here or on a device", "model.pte -i x.npy -o y.npz"
+    )
+    add = run.add_argument
+    add("file")
+    add(
+        "-i",
+        "--input",
+        nargs="+",
+        metavar="FILE",
+        help="data files or an input list (default: noise)",
+    )
+    add("-o", "--output", metavar="FILE", help="write the outputs as .npz")
+    add(
+        "--expected",
+        nargs="+",
+        metavar="FILE",
+        help="outputs to compare with (on a device, default: the emulator's)",
+    )
+    add("--min-sqnr", help="the least agreement to accept (default: 20), or none", **least)
+    add("--method", help="default: forward, or the only one")
+    add("--iterations", type=int, default=10, help="timed runs on a device (default: %(default)s)")
+    add("--timeout", type=float, default=120, help="seconds on a device (default: %(default)s)")
+    _device_arguments(run, **one_device)
+
+    compare = command(
+        "compare", "name the first layer that differs from PyTorch", "model.pt2 --html layers.html"
+    )
+    _model_arguments(compare)
+    compare.add_argument(
+        "--threshold", type=float, metavar="DB", help="default: 30, or 12 quantized"
+    )
+
+    command("inspect", "describe a .pte, a context binary or a bundle", "model.pte").add_argument(
+        "file"
+    )
+
+    extract = command("extract", "take the context binaries out of a .pte", "model.pte -o contexts")
+    extract.add_argument("file")
+    extract.add_argument("-o", "--output", default=".", metavar="FOLDER", help="default: here")
+
+    test = command(
+        "test", "run the zoo or test bundles", "--device A B --sdk ~/qairt --junit out.xml"
+    )
+    test.add_argument(
+        "targets",
+        nargs="*",
+        metavar="NAME",
+        help="bundles, folders of them, or zoo names (default: the zoo)",
+    )
+    test.add_argument("-p", "--precision", nargs="+", default=["fp16"], help="for the zoo")
+    test.add_argument("--junit", metavar="FILE", help="write JUnit XML")
+    _device_arguments(test, nargs="*", help="devices to share the work; alone, all of them")
+
+    _device_arguments(
+        command("doctor", "check this machine and a device", "--device --sdk ~/qairt"), **one_device
+    )
+    return root

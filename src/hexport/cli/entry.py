@@ -1,0 +1,53 @@
+"""Runs a command, prints its outcome, and turns errors into exit codes."""
+
+import importlib
+import json
+import logging
+import math
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+from hexport.backend import errors
+from hexport.cli.arguments import parser
+
+_EXIT_CODES = {
+    errors.AccuracyError: 1,
+    errors.InvalidInputError: 2,
+    errors.DeviceError: 4,
+    errors.HexportError: 3,
+    OSError: 2,
+}
+_HOMES = {"lower": "lowering", "compare": "lowering", "run": "running", "test": "testing"}
+
+
+def _for_json(value: Any) -> Any:
+    """JSON has no infinity, which is what an exact result scores."""
+    if isinstance(value, dict):
+        return {key: _for_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_for_json(item) for item in value]
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    logging.disable(logging.WARNING)  # PyTorch's libraries warn of one another as they load.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that we clean up.
+    try:
+        home = importlib.import_module(f"hexport.cli.{_HOMES.get(arguments.command, 'inspecting')}")
+        outcome = getattr(home, arguments.command)(arguments)
+    except tuple(_EXIT_CODES) as error:
+        code = next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))
+        print(f"hexport: {error}", file=sys.stderr)
+        if arguments.json:
+            print(json.dumps({"error": str(error), "exit_code": code}))
+        return code
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logging.disable(logging.NOTSET)
+        signal.signal(signal.SIGTERM, previous)
+    print(json.dumps(_for_json(outcome.data), indent=2) if arguments.json else outcome.text)
+    return 0 if outcome.passed else 1

@@ -1,0 +1,135 @@
+"""`hexport run`."""
+
+import io
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+import torch
+
+from hexport.backend.compat.pytorch import pytree
+from hexport.backend.errors import InvalidInputError
+from hexport.backend.formats import blob, files
+from hexport.backend.ir.conversion import as_real, as_stored
+from hexport.backend.progress import stage
+from hexport.backend.qnn.library import is_emulated
+from hexport.cli import datafiles
+from hexport.cli.outcome import Outcome
+from hexport.runtime import bundle, contexts, nesting, pte, tensors
+from hexport.runtime.device import Device
+from hexport.runtime.model import load
+
+_LEAST_AGREEMENT_DB = 20.0
+
+
+def _noise(spec: Any) -> Any:
+    if not isinstance(spec, pte.TensorSpec):
+        return spec
+    dtype, generator = getattr(torch, spec.dtype), torch.Generator().manual_seed(0)
+    return (
+        torch.randn(spec.shape, generator=generator)
+        if dtype.is_floating_point
+        else torch.ones(spec.shape)
+    ).to(dtype)
+
+
+def _inputs(arguments: Namespace, method: str, spec: pte.MethodSpec) -> list[Any]:
+    specs = [spec.values[index] for index in spec.inputs]
+    if not arguments.input:
+        return [_noise(each) for each in specs]
+    names = nesting.input_names(spec)
+    wanted = [
+        datafiles.Wanted(name, s.dtype, s.shape)
+        for name, s in zip(names, specs, strict=True)
+        if isinstance(s, pte.TensorSpec)
+    ]
+    given = datafiles.example(arguments.input, wanted)
+    if isinstance(given, Mapping) and given.keys() == set(names):
+        given = [given[name] for name in names]
+    flat = pytree.tree_leaves(given)
+    if len(flat) != len(specs):
+        return flat  # Running it explains.
+    # NumPy saves float64 unless told otherwise.
+    flat = [
+        x.float() if getattr(x, "dtype", None) == torch.float64 and s.dtype == "float32" else x
+        for x, s in zip(flat, specs, strict=True)
+    ]
+    return as_stored(flat, contexts.edge_encodings(method, spec)[0])
+
+
+def _run_here(data: blob.Bytes, method: str, inputs: list[Any]) -> tuple[list[Any], str]:
+    with stage("Running"), load(data) as model:
+        where = "the CPU" if model.on_cpu else "the emulator" if is_emulated() else "the NPU"
+        return model.run_flat(method, inputs), where
+
+
+def _save(path: str, outputs: list[Any]) -> None:
+    buffer = io.BytesIO()
+    arrays = (
+        np.asarray(x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x) for x in outputs
+    )
+    np.savez(buffer, **{f"output_{index}": array for index, array in enumerate(arrays)})  # type: ignore[arg-type]
+    files.write(path, buffer.getbuffer())
+
+
+def _replay(data: blob.Bytes, device: Device | None) -> Outcome:
+    scores = bundle.Bundle.load(data).replay(device)
+    return Outcome(
+        "\n".join(f"case {n}: {db:.1f} dB" for n, db in enumerate(scores)), {"sqnr": scores}
+    )
+
+
+def run(arguments: Namespace) -> Outcome:
+    data, device = files.read(arguments.file), None
+    if arguments.device is not None:
+        device = Device(arguments.device or None, arguments.sdk, arguments.runner, arguments.soc)
+    if files.is_zip(data):
+        return _replay(data, device)
+    methods = pte.read(data)
+    method = arguments.method or ("forward" if len(methods) > 1 else next(iter(methods)))
+    if method not in methods:
+        raise InvalidInputError(f"Choose one of {list(methods)} with --method.")
+    inputs = _inputs(arguments, method, methods[method])
+    expected = (
+        pytree.tree_leaves(datafiles.example(arguments.expected)) if arguments.expected else None
+    )
+    against, latency = "the expected outputs", None
+    if device:
+        result = device.run(data, inputs, method, arguments.iterations, arguments.timeout)
+        outputs, latency, where = (
+            result.outputs,
+            result.latency,
+            f"{device.serial} ({device.soc.name})",
+        )
+        if expected is None and is_emulated():
+            expected, against = _run_here(data, method, inputs)
+            expected = as_real(expected, contexts.edge_encodings(method, methods[method])[1])
+    else:
+        outputs, where = _run_here(data, method, inputs)
+    if arguments.output:
+        _save(arguments.output, outputs)
+    described = [
+        {"dtype": tensors.type_name(x), "shape": list(x.shape)}
+        for x in map(torch.as_tensor, outputs)
+    ]
+    lines = [f"Ran {method} on {where}{'' if arguments.input else ', on noise'}"]
+    lines += [f"output {n}: {each['dtype']}{each['shape']}" for n, each in enumerate(described)]
+    sqnr, least = None, vars(arguments).get("min_sqnr", _LEAST_AGREEMENT_DB)
+    if expected is not None:
+        sqnr = bundle.score(data, bundle.Case(method, inputs, expected), outputs)
+        lines.append(f"{sqnr:.1f} dB against {against}")
+    if latency:
+        lines.append(
+            f"warm-up {latency.warm_up:.2f} ms, median {latency.median:.2f} ms, "
+            f"p90 {latency.p90:.2f} ms"
+        )
+    summary = {
+        "method": method,
+        "on": where,
+        "outputs": described,
+        "sqnr": sqnr,
+        "latency_ms": latency and asdict(latency),
+    }
+    return Outcome("\n".join(lines), summary, sqnr is None or least is None or sqnr >= least)

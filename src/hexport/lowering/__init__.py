@@ -1,0 +1,1 @@
+"""`hexport.lower`: export, plan and compile a model, and write the file."""

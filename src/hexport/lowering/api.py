@@ -1,0 +1,221 @@
+"""`hexport.lower`: a model in, a .pte out."""
+
+import difflib
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, overload
+
+import torch
+
+from hexport.backend.analysis.accuracy import worst_sqnr
+from hexport.backend.compat.pytorch import pytree
+from hexport.backend.compile.emulation import run_finished
+from hexport.backend.errors import AccuracyError, InvalidInputError
+from hexport.backend.formats import files
+from hexport.backend.formats.specs import Options
+from hexport.backend.ir.conversion import as_stored
+from hexport.backend.ir.encoding import AnyEncoding
+from hexport.backend.progress import stage
+from hexport.backend.socs import DEFAULT_SOC, Soc
+from hexport.lowering.assembly import assemble
+from hexport.lowering.capture import Exportable, Inputs, quiet
+from hexport.lowering.job import Default, Job, Request
+from hexport.partitioner.integer_outputs import Judge, reals_only
+from hexport.partitioner.plan import Plan
+from hexport.quantizer.recipe import Recipe
+from hexport.report.summary import Report, report_of
+from hexport.runtime import pte
+from hexport.runtime.bundle import Bundle, Case, comparable
+from hexport.runtime.contexts import edge_encodings
+from hexport.runtime.model import load
+
+_FP16_MIN_SQNR = 25.0
+_CALLS_WITH_STATE = 4
+_BEST_SCORES_DB = 40.0
+"""The scores behind an index are not taken to be more precise than this."""
+
+Run = Callable[[str, Sequence[Any]], list[Any]]
+
+
+class Lowered:
+    """A finished file, and what is known about it."""
+
+    def __init__(self, job: Job, buffer: bytes) -> None:
+        self.buffer = buffer
+        self.recipe: Recipe = job.recipe
+        """The precision of each part. Save it to repeat or edit what `auto` chose."""
+        self.report: Report = report_of(job.plans, job.recipe, len(buffer), job.predicted_sqnr)
+        self._captured = job.captured
+        self._programs = {method: plan.program for method, plan in job.plans.items()}
+        unset = isinstance(job.request.min_sqnr, Default)
+        self._threshold = (
+            _FP16_MIN_SQNR if unset and not job.is_quantized else job.request.threshold
+        )
+
+    def save(self, path: files.PathLike) -> None:
+        files.write(path, self.buffer)
+
+    def encodings(
+        self, method: str = "forward"
+    ) -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
+        """The scale and zero point of each integer input and output; None for the others."""
+        return edge_encodings(method, pte.read(self.buffer)[method])
+
+    def _given(self, method: str, inputs: Any) -> Inputs:
+        if method not in self._captured:
+            raise InvalidInputError(
+                f"There is no method {method!r}. The file has {list(self._captured)}."
+            )
+        given = self._captured[method].inputs if inputs is None else Inputs.of(inputs)
+        if given is None:
+            raise InvalidInputError("The program came with no example inputs. Pass some.")
+        return given
+
+    def _case(self, method: str, inputs: Any, state: dict[int, torch.Tensor]) -> Case:
+        given, random = self._given(method, inputs), self._programs[method].random_outputs()
+        expected = pytree.tree_leaves(self._captured[method].run_eagerly(given, state))
+        kept = [None if position in random else x for position, x in enumerate(expected)]
+        return Case(method, as_stored(Inputs.of(given).flat, self.encodings(method)[0]), kept)
+
+    def bundle(self, inputs: Iterable[Any] | None = None, method: str = "forward") -> Bundle:
+        """A test of the file against PyTorch: on each of `inputs`, or on every method's example."""
+        calls = (
+            [(name, None) for name in self._captured]
+            if inputs is None
+            else [(method, x) for x in inputs]
+        )
+        return Bundle(self.buffer, [self._case(name, x, {}) for name, x in calls], self._threshold)
+
+    def verify(self, inputs: Any = None, method: str | None = None) -> float:
+        """Run the file and compare it with eager PyTorch, on the example inputs by default.
+
+        Returns the worst output's SQNR in dB, and raises AccuracyError if that is too low.
+        """
+        with load(self.buffer) as model:
+            return self._check(model.run_flat, inputs, method)
+
+    def _check(self, run: Run, inputs: Any = None, method: str | None = None) -> float:
+        methods = [method] if method else list(self._captured)[: None if inputs is None else 1]
+        rounds = _CALLS_WITH_STATE if any(p.initial_state() for p in self._programs.values()) else 1
+        results, state = dict.fromkeys(methods, math.inf), dict[int, torch.Tensor]()
+        for name in methods * rounds:
+            before = {address: x.clone() for address, x in state.items()}
+            case = self._case(name, inputs, state)
+            outputs = comparable(self.buffer, case, run(name, case.inputs))
+            given = self._given(name, inputs).flat
+            judge = Judge(self._programs[name], given, before)
+            results[name] = min(results[name], self._score(name, case.expected, outputs, judge))
+        name = min(results, key=results.__getitem__)
+        self.report.measured_sqnr = results[name]
+        if self._threshold is not None and not results[name] >= self._threshold:
+            raise AccuracyError(
+                f"{name} reaches {results[name]:.1f} dB against PyTorch, under the "
+                f"{self._threshold:g} dB required. `hexport compare` names the layer at fault."
+            )
+        return results[name]
+
+    def _score(
+        self, method: str, expected: Sequence[Any], actual: Sequence[Any], judge: Judge
+    ) -> float:
+        """Beside real outputs, integers may differ only as far as the reals' own error explains."""
+        reals, explained_at = reals_only(expected), judge.level(expected, actual)
+        if not any(isinstance(x, torch.Tensor) for x in reals):
+            return explained_at
+        measured = worst_sqnr([reals], [actual])
+        usual = min(measured, self.report.predicted_sqnr or math.inf, _BEST_SCORES_DB)
+        if self._threshold is not None and measured >= self._threshold and explained_at < usual - 5:
+            raise AccuracyError(
+                f"The integers that {method} gives differ from PyTorch's, by more than near ties "
+                "explain. `hexport compare` names the layer at fault."
+            )
+        return measured
+
+
+def _run_partitions(plans: Mapping[str, Plan]) -> Run:
+    """As the file would run, but each graph alone: the emulator cannot load shared weights."""
+    state: dict[int, torch.Tensor] = {}
+
+    def run(method: str, inputs: Sequence[Any]) -> list[Any]:
+        options = plans[method].options
+        return plans[method].execution.run(
+            inputs, lambda part, x: run_finished(part.finished, options, x), state
+        )
+
+    return run
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings of a `Request`, and the compile options."""
+    names = [field.name for field in fields(Request)]
+    options = {name: value for name, value in settings.items() if name not in names}
+    for name in options.keys() - set(Options.names()):
+        near = difflib.get_close_matches(name, [*names, *Options.names()], n=1)
+        raise InvalidInputError(
+            f"Unknown option {name}.{f' Did you mean {near[0]}?' if near else ''}"
+        )
+    return {name: settings[name] for name in names if name in settings}, options
+
+
+Model = Exportable | Mapping[str, Exportable]
+
+
+@overload
+def lower(
+    model: Model,
+    example_inputs: Any = ...,
+    soc: str | Soc = ...,
+    precision: str | Recipe | Path = ...,
+    calibration: Any = ...,
+    **settings: Any,
+) -> Lowered: ...
+
+
+@overload
+def lower(
+    model: Model,
+    example_inputs: Any,
+    soc: list[str | Soc] | tuple[str | Soc, ...],
+    precision: str | Recipe | Path = ...,
+    calibration: Any = ...,
+    **settings: Any,
+) -> dict[str, Lowered]: ...
+
+
+def lower(
+    model: Model,
+    example_inputs: Any = None,
+    soc: str | Soc | Sequence[str | Soc] = DEFAULT_SOC,
+    precision: str | Recipe | Path = "fp16",
+    calibration: Any = None,
+    **settings: Any,
+) -> Lowered | dict[str, Lowered]:
+    """Compile a model for the Hexagon NPU, leaving on the CPU only what must stay there.
+
+    `model` may be a dict of methods, and `soc` a list, which gives a dict of results by SoC.
+    docs/api.md describes the other `settings`.
+    """
+    asked, options = split_settings(settings)
+    targets = [
+        Options.create(each, **options) for each in ([soc] if isinstance(soc, str | Soc) else soc)
+    ]
+    if not targets:
+        raise InvalidInputError("Name at least one SoC.")
+    job, results = Job(model, example_inputs, Request(precision, calibration, **asked)), {}
+    with quiet():
+        with stage("Exporting"):
+            job.prepare(targets)
+        for target in targets:
+            with stage(f"Compiling for {target.soc.name}"):
+                job.compile(target)
+            uses_xnnpack = job.request.fallback == "xnnpack"
+            buffer = assemble(job.plans, uses_xnnpack, job.request.cpu_copy, job.constant_methods)
+            lowered = results[target.soc.name] = Lowered(job, buffer)
+            if not job.session and isinstance(job.request.min_sqnr, int | float):
+                with stage("Checking on the emulator"):  # No simulation knows fp16's kernels.
+                    if target.share_weights:
+                        lowered._check(_run_partitions(job.plans))
+                    else:
+                        lowered.verify()
+    return results[targets[0].soc.name] if isinstance(soc, str | Soc) else results

@@ -1,0 +1,310 @@
+"""One run of `lower`: what was asked, and the steps from the model to compiled plans."""
+
+import enum
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+from torch.fx import Node
+
+from hexport.backend.errors import AccuracyError, InvalidInputError
+from hexport.backend.formats.specs import Options
+from hexport.backend.frontend.decompose import normalized
+from hexport.backend.frontend.program import Program
+from hexport.backend.frontend.selectors import Selector, require_matches
+from hexport.backend.frontend.state import write_rows_in_place
+from hexport.backend.frontend.value_survey import Survey
+from hexport.backend.qnn import worker
+from hexport.lowering.bucket_axes import followed_axes
+from hexport.lowering.capture import Captured, Exportable, FromPixels, ImageInput, Inputs, capture
+from hexport.partitioner.plan import Plan, settle
+from hexport.quantizer import auto
+from hexport.quantizer.batches import Batches, require_data
+from hexport.quantizer.recipe import Recipe
+from hexport.quantizer.replay import replayable
+from hexport.quantizer.schemes import FP16, require_support
+from hexport.quantizer.sensitivity import worst_layers
+from hexport.quantizer.session import Session
+from hexport.runtime.buckets import METHOD as BUCKET_TABLE
+from hexport.runtime.buckets import Buckets, to_json
+from hexport.runtime.model import CPU_SUFFIX, NO_COPIES
+
+Taps = Callable[[Program, Sequence[Any] | None], set[Node]]
+
+AUTO = "auto"
+_FIXED_MIN_SQNR, _AUTO_MIN_SQNR = 15.0, 20.0
+"""docs/benchmarks.md has the evidence."""
+
+
+class Default(enum.Enum):
+    BY_PRECISION = enum.auto()
+
+
+@dataclass(frozen=True)
+class Request:
+    """The arguments of `lower` that are not compile options."""
+
+    precision: str | Recipe | Path = "fp16"
+    calibration: Any = None
+    min_sqnr: float | Default | None = Default.BY_PRECISION
+    overrides: Mapping[Selector, str] = field(default_factory=dict)
+    per_channel: bool = True
+    thorough: bool = False
+    integer_io: bool = False
+    keep_on_cpu: Collection[Selector] = ()
+    strict: bool = False
+    fallback: Literal["portable", "xnnpack"] = "xnnpack"
+    cpu_copy: bool = False
+    dynamic_shapes: Any = None
+    buckets: Any = ()
+    padding: Any = None
+    input_ranges: Any = None
+    image_input: ImageInput | None = None
+
+    def __post_init__(self) -> None:
+        if self.fallback not in ("portable", "xnnpack"):
+            raise InvalidInputError(f"fallback must be portable or xnnpack, not {self.fallback!r}.")
+        if not isinstance(self.keep_on_cpu, list | tuple | set | frozenset):
+            object.__setattr__(self, "keep_on_cpu", [self.keep_on_cpu])
+
+    @property
+    def is_auto(self) -> bool:
+        return isinstance(self.precision, str) and self.precision.lower() == AUTO
+
+    def recipe(self) -> Recipe:
+        """With `auto`, only where its search starts."""
+        base = self.precision
+        if isinstance(base, Path) or (isinstance(base, str) and base.endswith(".toml")):
+            base = Recipe.load(base)
+        if isinstance(base, str):
+            base = Recipe("8a8w" if self.is_auto else base)
+        if not isinstance(base, Recipe):
+            raise InvalidInputError(
+                f"precision must be a name, a Recipe or its file, not {base!r}."
+            )
+        return base.changed(self.overrides, self.per_channel)
+
+    @property
+    def threshold(self) -> float | None:
+        if isinstance(self.min_sqnr, Default):
+            return _AUTO_MIN_SQNR if self.is_auto else _FIXED_MIN_SQNR
+        return self.min_sqnr
+
+
+def _by_method(setting: Any, methods: Collection[str], option: str) -> Mapping[str, Any]:
+    if not isinstance(setting, Mapping):
+        if setting is None or (isinstance(setting, tuple) and not setting):
+            return {}
+        raise InvalidInputError(f"With several methods, {option} must be a dict by method.")
+    if unknown := setting.keys() - set(methods):
+        raise InvalidInputError(
+            f"{option} names {sorted(unknown)}, and the methods are {list(methods)}."
+        )
+    return setting
+
+
+def _as_pixels(image: ImageInput, given: Any) -> tuple[Any, ...]:
+    first, *others = Inputs.of(given).flat
+    return (first if first.dtype == torch.uint8 else image.pixels(first)), *others
+
+
+class Job:
+    def __init__(
+        self, model: Exportable | Mapping[str, Exportable], inputs: Any, request: Request
+    ) -> None:
+        self.request, self.recipe = request, request.recipe()
+        self.is_quantized = self.recipe.schemes != [FP16]
+        if request.integer_io and not self.is_quantized:
+            raise InvalidInputError("integer_io needs a quantized precision, such as 8a8w.")
+        self.captured: dict[str, Captured] = {}
+        self.buckets: dict[str, Buckets] = {}
+        self.calibration: dict[str, Any] = {}
+        self._ranges: dict[str, Any] = {}
+        self.plans: dict[str, Plan] = {}
+        self.session: Session | None = None
+        self.predicted_sqnr: float | None = None
+        self._models = dict(model) if isinstance(model, Mapping) else {"forward": model}
+        settings = {"example_inputs": inputs} | {
+            name: getattr(request, name)
+            for name in ("calibration", "dynamic_shapes", "buckets", "padding", "input_ranges")
+        }
+        self._settings = {
+            name: _by_method(value, self._models, name)
+            if isinstance(model, Mapping)
+            else {"forward": value}
+            for name, value in settings.items()
+        }
+        if not self._models or not all(
+            isinstance(name, str) and name.isidentifier() for name in self._models
+        ):
+            raise InvalidInputError("Methods need names that are identifiers, such as 'decode'.")
+
+    def prepare(self, targets: Sequence[Options], taps: Taps = lambda *_: set()) -> None:
+        """All that does not depend on the chip. `taps` picks results to expose, for debugging."""
+        worker.start()
+        if self.is_quantized and not self.calibration_is_optional:
+            for method in self._models:
+                require_data(self._settings["calibration"].get(method))
+        for method, model in self._models.items():
+            self._capture(
+                method, model, **{name: by.get(method) for name, by in self._settings.items()}
+            )
+        self._require_free([BUCKET_TABLE, NO_COPIES], "hexport's own use")
+        if self.request.cpu_copy:
+            self._require_free([name + CPU_SUFFIX for name in self.captured], "a copy for the CPU")
+        for target, scheme in itertools.product(targets, self.recipe.schemes):
+            require_support(scheme, target.target)
+        self._plan(targets[0], taps)
+
+    @property
+    def calibration_is_optional(self) -> bool:
+        """Rounding only the weights needs no ranges."""
+        return not any(scheme.activation_bits for scheme in self.recipe.schemes)
+
+    def _capture(
+        self,
+        method: str,
+        model: Exportable,
+        example_inputs: Any,
+        calibration: Any,
+        dynamic_shapes: Any,
+        buckets: Any,
+        padding: Any,
+        input_ranges: Any,
+    ) -> None:
+        examples = [
+            *([] if example_inputs is None and buckets else [example_inputs]),
+            *(buckets or ()),
+        ]
+        if image := self.request.image_input:
+            model, examples = (
+                FromPixels(model, image),
+                [_as_pixels(image, given) for given in examples],
+            )
+            calibration = (
+                None if calibration is None else (_as_pixels(image, b) for b in calibration)
+            )
+        if calibration is None and self.calibration_is_optional:
+            calibration = examples
+        calibration = replayable(calibration)
+        if not buckets:
+            self.captured[method] = capture(model, examples[0], dynamic_shapes)
+            self.calibration[method], self._ranges[method] = calibration, input_ranges
+            return
+        if not isinstance(model, torch.nn.Module):
+            raise InvalidInputError("Buckets need an nn.Module, which is exported once for each.")
+        distinct = {tuple(getattr(x, "shape", x) for x in Inputs.of(e).flat): e for e in examples}
+        names = [method, *(f"{method}_{number}" for number in range(1, len(distinct)))]
+        self._require_free(names[1:], f"a bucket of {method}")
+        for name, given in zip(names, distinct.values(), strict=True):
+            self.captured[name] = capture(model, given)
+        count = len(next(iter(distinct)))
+        fills = list(padding) if isinstance(padding, Sequence) else [padding] * count
+        if len(fills) != count:
+            raise InvalidInputError(f"padding needs a value, or None, for each of {count} inputs.")
+        is_padded = any(fill is not None for fill in fills)
+        follows = followed_axes([self.captured[name] for name in names]) if is_padded else ()
+        self.buckets[method] = Buckets(names, fills, follows)
+        self.calibration |= dict.fromkeys(names, calibration)
+        self._ranges |= dict.fromkeys(names, input_ranges)
+
+    def _require_free(self, names: Collection[str], purpose: str) -> None:
+        for name in self._models.keys() & names:
+            raise InvalidInputError(
+                f"The name {name!r} is needed for {purpose}. Rename that method."
+            )
+
+    @property
+    def constant_methods(self) -> dict[str, Any]:
+        found: dict[str, Any] = {BUCKET_TABLE: to_json(self.buckets)} if self.buckets else {}
+        if any(name + CPU_SUFFIX in self.captured for name in self.captured):
+            found[NO_COPIES] = True
+        return found
+
+    def _plan(self, options: Options, taps: Taps) -> None:
+        programs = {
+            method: normalized(each.exported, options.rewrites and not self.request.strict)
+            for method, each in self.captured.items()
+        }
+        changed = [x for program in programs.values() for _, x in program.initial_state().values()]
+        if changed and len(programs) > 1:
+            programs = {m: Program(p.exported, p.graph, changed) for m, p in programs.items()}
+        if options.rewrites and not self.request.strict:
+            for program in programs.values():
+                write_rows_in_place(program)
+        nodes = [node for program in programs.values() for node in program.graph.nodes]
+        require_matches(self.request.keep_on_cpu, nodes, "keep_on_cpu")
+        require_matches(self.recipe.overrides, nodes, "The recipe")
+        paddings = {
+            name: table.padding for table in self.buckets.values() for name in table.methods
+        }
+        batches = {
+            name: Batches(
+                self.calibration[name],
+                program,
+                name if len(programs) > 1 else "",
+                paddings.get(name),
+            )
+            for name, program in programs.items()
+            if self.is_quantized
+        }
+        surveys, totals = {}, set[int]()
+        for method, program in programs.items():
+            given = self.captured[method].inputs
+            samples = [*([given.flat] if given else []), *(batches[method].kept if batches else [])]
+            surveys[method] = Survey(
+                program, samples, self._ranges[method], totals, not self.request.strict
+            )
+        width = max((scheme.weight_bits or 16) for scheme in self.recipe.schemes) / 8
+        for method, survey in surveys.items():
+            self.plans[method] = Plan(
+                survey,
+                options,
+                self.request.keep_on_cpu,
+                strict=self.request.strict,
+                bytes_per_weight=max(width, 1),
+                in_fp16=self.calibration_is_optional,
+            )
+            self.plans[method].taps = taps(
+                survey.program, survey.samples[0] if survey.samples else None
+            )
+        if self.is_quantized:
+            settings = self.recipe.per_channel, self.request.thorough, self.request.integer_io
+            self.session = Session(self.plans, batches, *settings)
+
+    def quantize(self) -> None:
+        if not self.session:
+            return
+        # With 16-bit activations and 8-bit weights, equalization was measured to gain nothing.
+        self.session.calibrate(
+            any(s.activation_bits == 8 or s.weight_bits == 4 for s in self.recipe.schemes)
+        )
+        if self.request.is_auto:
+            target = self.request.threshold
+            self.recipe = auto.search(
+                self.session, self.request.recipe(), -torch.inf if target is None else target
+            )
+        self.session.apply(self.recipe)
+
+    def compile(self, options: Options) -> None:
+        for plan in self.plans.values():
+            plan.retarget(options)
+        settle(self.plans, self.quantize)
+        if not self.session or not self.session.partitions:
+            return
+        self.predicted_sqnr = self.session.predict(
+            {part: part.finished for part in self.session.partitions}
+        )
+        threshold = self.request.threshold
+        if threshold is not None and not self.predicted_sqnr >= threshold:
+            raise AccuracyError(
+                f"In {AUTO if self.request.is_auto else self.recipe.precision}, the model would "
+                f"reach {self.predicted_sqnr:.1f} dB, under min_sqnr={threshold:g}. Most of the "
+                f"error comes from {worst_layers(self.session, self.recipe)}. Give those more bits "
+                'with overrides={name: "16a8w"} or "fp16", or use precision="auto", or '
+                "thorough=True. A lower min_sqnr, or min_sqnr=None (--min-sqnr none on the "
+                "command line), accepts the model as it is."
+            )

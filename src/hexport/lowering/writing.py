@@ -1,0 +1,77 @@
+"""Takes programs through ExecuTorch's pipeline, to the bytes of a .pte."""
+
+import importlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir.passes import MemoryPlanningPass
+from executorch.exir.tensor import TensorSpec
+from torch.export import ExportedProgram
+
+from hexport.backend.compat.export import any_operator_config, initialize_on_load
+from hexport.backend.compat.pytorch import pytree
+from hexport.partitioner.htp import PrecompiledPartitioner
+
+
+class _ContiguousPlanning(MemoryPlanningPass):
+    """PyTorch gives some results, such as `nonzero`'s, strides that no portable kernel writes."""
+
+    def run(self, graph_module: torch.fx.GraphModule, graph_signature: Any = None) -> Any:
+        modules = (m for m in graph_module.modules() if isinstance(m, torch.fx.GraphModule))
+        nodes = [node for module in modules for node in module.graph.nodes]
+        if all(x.is_contiguous() for x in _given(graph_module)):
+            for node in nodes:
+                for spec in pytree.tree_leaves(node.meta.get("spec")):
+                    if isinstance(spec, TensorSpec):
+                        spec.dim_order = tuple(range(len(spec.shape)))
+                        spec.stride = torch.empty(spec.shape, device="meta").stride()
+                if node.kwargs.get("dim_order"):
+                    node.update_kwarg("dim_order", sorted(node.kwargs["dim_order"]))
+        return super().run(graph_module, graph_signature)
+
+
+def _given(module: torch.fx.GraphModule) -> list[torch.Tensor]:
+    values = (node.meta.get("val") for node in module.graph.find_nodes(op="placeholder"))
+    return [value for value in values if isinstance(value, torch.Tensor)]
+
+
+def _xnnpack() -> Any:
+    module = importlib.import_module("executorch.backends.xnnpack.partition.xnnpack_partitioner")
+    return module.XnnpackPartitioner()
+
+
+def write(
+    programs: dict[str, ExportedProgram],
+    xnnpack: Collection[str],
+    constant_methods: Mapping[str, Any] | None = None,
+    shared_state: Collection[str] = (),
+    in_place: bool = False,
+) -> bytes:
+    """`programs` is emptied, to free its weights. `xnnpack` names the methods that may use it.
+
+    Buffers start from their values in PyTorch, except the `shared_state`, which starts as zeros.
+    """
+    partitioners = {
+        method: [PrecompiledPartitioner(), *([_xnnpack()] if method in xnnpack else [])]
+        for method in programs
+    }
+    edge = to_edge_transform_and_lower(
+        programs,
+        partitioner=partitioners,
+        constant_methods=constant_methods or None,
+        compile_config=any_operator_config(),
+    )
+    programs.clear()
+    for program in map(edge.exported_program, edge.methods):
+        signature = program.graph_signature
+        for node in program.graph.find_nodes(op="placeholder"):
+            name = signature.inputs_to_buffers.get(node.name)
+            if name in signature.buffers_to_mutate.values() and name not in shared_state:
+                initialize_on_load(node)
+    config = ExecutorchBackendConfig(
+        memory_planning_pass=_ContiguousPlanning(share_mutable_buffers=bool(shared_state)),
+        run_reinplace_pass=in_place,
+    )
+    return edge.to_executorch(config).buffer

@@ -1,0 +1,73 @@
+"""Where each PyTorch operator runs, and in what precision."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from hexport.backend.frontend.program import innermost_module, source_of
+from hexport.backend.ir.graph import HALF, Graph, Node
+from hexport.backend.ir.kinds import CHANNEL_AXES, CONVERSIONS
+from hexport.partitioner.plan import Plan, is_delegate, operator_name
+
+
+@dataclass(frozen=True)
+class Operator:
+    """One node of the PyTorch graph."""
+
+    method: str
+    node: str
+    operator: str
+    module: str
+    source: str
+    partition: int | None
+    """An index into the report's partitions; None on the CPU."""
+    precision: str
+    inputs: Sequence[str]
+    reason: str
+
+
+def _precision(node: Node) -> str:
+    tensors = [*node.outputs, *node.inputs]
+    bits = next((t.encoding.bits for t in tensors if t.encoding and t.data is None), None)
+    name = f"{bits}a" if bits else "fp16" if any(t.dtype == HALF for t in tensors) else "integer"
+    weights = node.inputs[1].encoding if node.op in CHANNEL_AXES else None
+    if weights:
+        return f"{name}{'' if bits else 'a'}{weights.bits}w"
+    return f"{bits}-bit" if bits else name
+
+
+def _precisions(graph: Graph) -> dict[str, str]:
+    """By FX node: that of its layer if it has one, or else of its last step."""
+    steps = sorted(
+        graph.nodes, key=lambda node: (node.op in CHANNEL_AXES, node.op not in CONVERSIONS)
+    )
+    return {node.origin: _precision(node) for node in steps}
+
+
+def operators_of(method: str, plan: Plan, first_partition: int) -> list[Operator]:
+    placed = {node: index for index, part in enumerate(plan.partitions) for node in part.nodes}
+    precisions = [_precisions(part.finished) for part in plan.partitions]
+    running, shown = set(plan.program.operators), []
+    for node in plan.program.operators:
+        if node.target is operator.getitem:
+            continue
+        sources = (s.args[0] if s.target is operator.getitem else s for s in node.all_input_nodes)
+        index = placed.get(node)
+        if index is None:
+            precision = "delegate" if is_delegate(node) else "CPU"
+        else:
+            precision = precisions[index].get(node.name, "folded")
+        shown.append(
+            Operator(
+                method,
+                node.name,
+                operator_name(node),
+                innermost_module(node),
+                source_of(node),
+                None if index is None else first_partition + index,
+                precision,
+                [source.name for source in sources if source in running],  # type: ignore[union-attr]
+                plan.reasons.get(node, ""),
+            )
+        )
+    return shown

@@ -1,0 +1,198 @@
+"""What runs where and why, and what it costs."""
+
+import functools
+import warnings
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from hexport.backend.compile import process
+from hexport.backend.errors import QnnError
+from hexport.backend.formats.specs import Options
+from hexport.backend.ir.graph import Graph
+from hexport.backend.qnn.compiler import Estimate
+from hexport.backend.socs import Soc
+from hexport.partitioner.plan import Fallback, Plan
+from hexport.quantizer.recipe import Recipe
+from hexport.report import page
+from hexport.report.comparison import Comparison
+from hexport.report.operators import Operator, operators_of
+
+
+@dataclass
+class PartitionReport:
+    method: str
+    operators: int
+    precisions: Mapping[str, int]
+    """How many of the PyTorch operators run in each."""
+    qnn_operators: Mapping[str, int]
+    context_bytes: int
+    _graph: Graph = field(repr=False)
+    _options: Options = field(repr=False)
+    _known: Estimate | None = field(repr=False)
+
+    @property
+    def mix(self) -> str:
+        return ", ".join(f"{count} {name}" for name, count in self.precisions.items())
+
+    @property
+    def cycles(self) -> str:
+        return f"{self.estimate.cycles:,}" if self.estimate else ""
+
+    @functools.cached_property
+    def estimate(self) -> Estimate | None:
+        """For a chip that the compiler has no model of, this compiles again for the nearest."""
+        try:
+            return self._known or process.estimate(self._graph, self._options)
+        except QnnError as error:
+            warnings.warn(f"There is no estimate of cycles. {error}", stacklevel=2)
+            return None
+
+
+@dataclass
+class Report:
+    soc: Soc
+    precision: str
+    qnn_version: str | None
+    """The oldest QNN runtime that can load the file."""
+    size_bytes: int
+    partitions: list[PartitionReport]
+    fallbacks: list[Fallback]
+    operators: list[Operator]
+    notes: list[str]
+    """What was assumed, and what went wrong without costing the answer."""
+    predicted_sqnr: float | None = None
+    measured_sqnr: float | None = None
+    """Set by `verify`."""
+
+    @property
+    def estimated_on(self) -> str:
+        return process.estimating_soc(self.soc).name
+
+    def _total(self, name: str, method: str | None = None) -> int | None:
+        estimates = [part.estimate for part in self.partitions if method in (None, part.method)]
+        return (
+            sum(getattr(each, name) for each in estimates) if estimates and all(estimates) else None
+        )
+
+    @property
+    def cycles(self) -> int | None:
+        """The compiler's estimate for all the NPU's work, on the chip `estimated_on`."""
+        return self._total("cycles")
+
+    @property
+    def traffic_bytes(self) -> int | None:
+        return self._total("traffic_bytes")
+
+    @property
+    def uncosted_ops(self) -> int | None:
+        """The compiler's own operators that the estimate leaves out."""
+        return self._total("uncosted_ops")
+
+    def to_dict(self) -> dict[str, Any]:
+        plain = (
+            "precision",
+            "qnn_version",
+            "size_bytes",
+            "cycles",
+            "estimated_on",
+            "traffic_bytes",
+        )
+        return {
+            "soc": asdict(self.soc),
+            **{
+                name: getattr(self, name)
+                for name in (*plain, "uncosted_ops", "predicted_sqnr", "measured_sqnr")
+            },
+            "partitions": [
+                {name: value for name, value in vars(part).items() if not name.startswith("_")}
+                | {"estimate": part.estimate and asdict(part.estimate)}
+                for part in self.partitions
+            ],
+            "fallbacks": [asdict(fallback) for fallback in self.fallbacks],
+            "notes": self.notes,
+        }
+
+    def summary(self) -> dict[str, str]:
+        on_npu = sum(part.operators for part in self.partitions)
+        lines = {
+            "Target": f"{self.soc.name} (HTP V{self.soc.arch}), {self.precision}",
+            "Placement": f"{counted(on_npu, 'operator')} on the NPU in "
+            f"{counted(len(self.partitions), 'delegate')}, "
+            f"{len(self.fallbacks)} on the CPU",
+            "File": megabytes(self.size_bytes)
+            + (f", needs QNN {self.qnn_version} or newer in the app" if self.qnn_version else ""),
+        }
+        if self.cycles is not None:
+            nearest = (
+                ""
+                if self.estimated_on == self.soc.name
+                else f", the nearest to {self.soc.name} that it models"
+            )
+            uncosted = (
+                f"; {counted(self.uncosted_ops, 'operator')} not costed"
+                if self.uncosted_ops
+                else ""
+            )
+            lines["Cycles"] = (
+                f"{self.cycles:,} "
+                f"(the compiler's estimate for {self.estimated_on}{nearest}{uncosted})"
+            )
+            lines["Traffic"] = (
+                f"{megabytes(self.traffic_bytes or 0)} to and from memory (estimated)"
+            )
+        figures = {
+            "predicted from calibration": self.predicted_sqnr,
+            "measured": self.measured_sqnr,
+        }
+        known = [f"{value:.1f} dB {how}" for how, value in figures.items() if value is not None]
+        return lines | {"Accuracy": ", ".join(known) or "not checked; verify() does that"}
+
+    def html(self, comparison: Comparison | None = None) -> str:
+        """One self-contained page. A result of `hexport.compare` adds accuracy by layer."""
+        delegates = [
+            (number, part.method, part.mix, megabytes(part.context_bytes), part.cycles)
+            for number, part in enumerate(self.partitions)
+        ]
+        return page.render(self.summary(), delegates, self.notes, self.operators, comparison)
+
+    def __str__(self) -> str:
+        lines = [f"{label:<10}{text}" for label, text in self.summary().items()]
+        for number, part in enumerate(self.partitions):
+            cycles = part.cycles and f"  {part.cycles} cycles"
+            lines.append(
+                f"NPU  {part.method} #{number}  {part.mix}  {megabytes(part.context_bytes)}{cycles}"
+            )
+        return "\n".join(
+            [*lines, *map(str, self.fallbacks), *(f"Note {note}" for note in self.notes)]
+        )
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def megabytes(size: int) -> str:
+    return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
+
+
+def report_of(
+    plans: Mapping[str, Plan], recipe: Recipe, size: int, predicted_sqnr: float | None
+) -> Report:
+    partitions, operators, version = list[PartitionReport](), list[Operator](), None
+    for method, plan in plans.items():
+        operators += operators_of(method, plan, len(partitions))
+        for part in plan.partitions:
+            assert part.compiled
+            mix = Counter(each.precision for each in operators if each.partition == len(partitions))
+            emitted = dict(Counter(str(node.op) for node in part.finished.nodes))
+            counts = mix.total(), dict(mix.most_common()), emitted, len(part.compiled.binary)
+            known = part.finished, plan.options, part.compiled.estimates.get(method)
+            partitions.append(PartitionReport(method, *counts, *known))
+            version = part.compiled.info.qnn_version
+    precision = recipe.precision + (" with overrides" if recipe.overrides else "")
+    fallbacks = [fallback for plan in plans.values() for fallback in plan.fallbacks]
+    notes = list(dict.fromkeys(note for plan in plans.values() for note in plan.notes))
+    placed = partitions, fallbacks, operators
+    return Report(plan.options.target, precision, version, size, *placed, notes, predicted_sqnr)
