@@ -3,7 +3,7 @@ from .delegate import HtpBackend as HtpBackend
 from .errors import Unsupported as Unsupported
 from .formats.specs import compile_specs as compile_specs
 from .frontend.builder import Builder as Builder
-from .frontend.ops import lowers as lowers
+from .frontend.lowerings import lowers as lowers
 from .frontend.registry import Role as Role
 from .frontend.value import Value as Value
 from .socs import SOCS as SOCS

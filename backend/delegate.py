@@ -4,29 +4,29 @@ import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from executorch.exir.backend.backend_details import BackendDetails, PreprocessResult
 from executorch.exir.backend.compile_spec_schema import CompileSpec
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from hexport.backend import precompiled
-from hexport.backend.compile import compilation, process
-from hexport.backend.errors import LoweringError, RefusedError
+from hexport.backend.compile import process
+from hexport.backend.errors import LoweringError
+from hexport.backend.execution import Partition
 from hexport.backend.formats import blob
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.program import Program
-from hexport.backend.frontend.translate import edge_name, objection
+from hexport.backend.frontend.translate import edge_name
 from hexport.backend.frontend.value_survey import Survey
-from hexport.backend.ir.conversion import in_reals
-from hexport.backend.ir.graph import Graph
-from hexport.backend.passes import fp16
+from hexport.backend.ir.graph import Graph, Refusals
+from hexport.backend.passes import choices_for
+from hexport.backend.pipeline import Method, settle
 from hexport.backend.qnn.compiler import op_name
 
-DRAFT, PORT = "hexport_draft", "hexport_port"
-"""Keys of `node.meta` through which the partitioner passes on the graph that it has checked."""
+HANDOVER, PORT = "hexport_handover", "hexport_port"
+"""Keys of `node.meta` through which the partitioner passes on what it has compiled."""
 
 
 class _BackendId(str):
@@ -51,76 +51,74 @@ BACKEND_ID: str = _BackendId("QnnBackend")
 
 
 @dataclass
-class Draft:
-    """A partition's graph, with the names of the nodes that feed it and that it computes."""
+class Handover:
+    """A partition that the partitioner has compiled, on its way to the back end."""
 
-    graph: Graph | None
-    inputs: list[str]
-    outputs: list[str]
-    cache: process.Cache | None
-    examples: list[torch.Tensor] | None
+    part: Partition | None
 
-    def __deepcopy__(self, memo: Any) -> "Draft":
+    def __deepcopy__(self, memo: Any) -> "Handover":
         return self
 
-    def take(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Graph | None:
-        """The graph, once, with its ends in the order that ExecuTorch chose."""
-        graph, self.graph = self.graph, None
-        wanted = [[node.meta.get(PORT, "") for node in side] for side in (inputs, outputs)]
-        if graph is None or list(map(sorted, wanted)) != [
-            sorted(self.inputs),
-            sorted(self.outputs),
-        ]:
+    def take(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Partition | None:
+        """The partition, once, with its ends in the order that ExecuTorch chose."""
+        part, self.part = self.part, None
+        if part is None:
             return None
-        order = [self.inputs.index(name) for name in wanted[0]]
-        graph.inputs = [graph.inputs[index] for index in order]
-        self.examples = self.examples and [self.examples[index] for index in order]
-        graph.outputs = [graph.outputs[self.outputs.index(name)] for name in wanted[1]]
-        for side, tensors, names in zip(
-            ("input", "output"), (graph.inputs, graph.outputs), wanted, strict=True
-        ):
-            for position, (tensor, name) in enumerate(zip(tensors, names, strict=True)):
-                tensor.name = edge_name(side, position, name)
-        return graph
+        graph = part.finished
+        sides = (
+            ("input", inputs, part.inputs, graph.inputs),
+            ("output", outputs, part.outputs, graph.outputs),
+        )
+        for side, wanted, nodes, ends in sides:
+            names, by_name = (
+                [n.meta.get(PORT, "") for n in wanted],
+                dict(zip((n.name for n in nodes), ends, strict=True)),
+            )
+            if sorted(names) != sorted(by_name):
+                return None
+            part.compiled = part.compiled if names == list(by_name) else None
+            ends[:] = map(by_name.__getitem__, names)
+            for position, name in enumerate(names):
+                by_name[name].name = edge_name(side, position, name)
+        return part
 
 
-class _Ready(NamedTuple):
-    graph: Graph
-    examples: Sequence[torch.Tensor] | None
-    cache: process.Cache | None = None
+class _WholeProgram(Method):
+    """One that no partitioner has seen, and that has no CPU to turn to."""
+
+    def cut(self) -> list[Partition]:
+        operators = self.program.operators
+        if refusals := {node.name: why for node in operators if (why := self.objection(node))}:
+            self.refuse(refusals)
+        return [
+            Partition(operators, self.program.user_inputs, [x for _, x in self.program.outputs])
+        ]
+
+    def refuse(self, refusals: Refusals) -> None:
+        listed = "; ".join(f"{name}: {reason}" for name, reason in refusals.items())
+        raise LoweringError(
+            f"HTP cannot run the whole program: {listed}. "
+            "Lower it with HtpPartitioner, which leaves such operators on the CPU."
+        )
 
 
-def _whole(program: Program, inputs: Sequence[Node], outputs: Sequence[Node]) -> _Ready:
-    """A program that no partitioner has seen gets the same checks, but has no CPU to turn to."""
-    given = program.example_inputs()
-    survey = Survey(program, [given] if given else [], has_cpu=False)
-    reasons = {node: why for node in program.operators if (why := objection(program, node))}
-    if reasons := survey.reasons | reasons:
-        raise RefusedError({node.name: why for node, why in reasons.items()})
-    in_fp16, examples = not program.is_quantized, None
-    guard = fp16.guarded(survey, program.operators, inputs, outputs, True, in_fp16)
-    for scenario in survey.scenarios(in_fp16):
-        with fp16.unless_out_of_domain(scenario):
-            reals = list(map(in_reals, scenario.inputs))
-            guard.run(scenario, reals)
-            examples = examples or reals
-    for note in guard.settle(fp16.Ends.NEVER, has_cpu=False):
-        warnings.warn(note, stacklevel=2)
-    return _Ready(guard.graph, examples)
-
-
-def _graph_of(exported: ExportedProgram) -> _Ready:
-    signature, nodes = exported.graph_signature, exported.graph.nodes
-    given = set(signature.user_inputs)
-    inputs = [n for n in nodes if n.op == "placeholder" and n.name in given]
-    outputs = list(exported.graph.output_node().args[0])
-    draft = next((node.meta[DRAFT] for node in nodes if DRAFT in node.meta), None)
-    if draft and (graph := draft.take(inputs, outputs)):
-        ready, draft.cache, draft.examples = _Ready(graph, draft.examples, draft.cache), None, None
-        return ready
+def _partition_of(exported: ExportedProgram, name: str, options: Options) -> Partition:
+    signature, graph = exported.graph_signature, exported.graph
+    inputs = [
+        node for node in graph.find_nodes(op="placeholder") if node.name in signature.user_inputs
+    ]
+    handover = next((node.meta[HANDOVER] for node in graph.nodes if HANDOVER in node.meta), None)
+    if handover and (part := handover.take(inputs, graph.output_node().args[0])):
+        return part
     if signature.buffers_to_mutate or signature.user_inputs_to_mutate:
         raise LoweringError("A delegate cannot change its buffers or inputs. Use HtpPartitioner.")
-    return _whole(Program(exported), inputs, outputs)
+    given = (program := Program(exported)).example_inputs()
+    survey = Survey(program, [given] if given else [], has_cpu=False)
+    method = _WholeProgram(survey, options, choices_for(options), edge=True)
+    settle({name: method})
+    for note in method.notes:
+        warnings.warn(note, stacklevel=2)
+    return method.partitions[0]
 
 
 def debug_handles(finished: Graph, handles: dict[str, int]) -> dict[str, tuple[int, ...]]:
@@ -133,22 +131,18 @@ def debug_handles(finished: Graph, handles: dict[str, int]) -> dict[str, tuple[i
 
 
 def _compile(programs: dict[str, ExportedProgram], options: Options) -> dict[str, PreprocessResult]:
-    try:
-        ready = {method: _graph_of(program) for method, program in programs.items()}
-        graphs = {method: each.graph for method, each in ready.items()}
-        examples = {method: each.examples for method, each in ready.items()}
-        built = compilation.build(graphs, options, examples, next(iter(ready.values())).cache)
-    except RefusedError as error:
-        raise LoweringError(
-            f"HTP cannot run the whole program: {error}. "
-            "Lower it with HtpPartitioner, which leaves such operators on the CPU."
-        ) from None
-    data, results = blob.wrap(built.compiled.binary), {}
+    parts = {name: _partition_of(program, name, options) for name, program in programs.items()}
+    compiled = next(iter(parts.values())).compiled
+    if (
+        not compiled or compiled.info.graphs.keys() != parts.keys()
+    ):  # A graph has its method's name.
+        compiled = process.compile_graphs({name: p.finished for name, p in parts.items()}, options)
+    data, results = blob.wrap(compiled.binary), {}
     for method, program in programs.items():
         handles = {
             n.name: n.meta["debug_handle"] for n in program.graph.nodes if "debug_handle" in n.meta
         }
-        results[method] = PreprocessResult(data, debug_handles(built.finished[method], handles))
+        results[method] = PreprocessResult(data, debug_handles(parts[method].finished, handles))
     return results
 
 

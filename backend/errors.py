@@ -1,8 +1,5 @@
 """The errors that hexport raises on purpose."""
 
-import contextlib
-from collections.abc import Iterator
-
 
 class HexportError(Exception):
     """Base of every error whose message is meant for the user."""
@@ -30,23 +27,3 @@ class DeviceError(HexportError, RuntimeError):
 
 class Unsupported(HexportError):
     """Raised by a lowering to leave its node on the CPU. The message is the reason."""
-
-
-class RefusedError(LoweringError):
-    """Some nodes of a partition cannot run on the NPU after all."""
-
-    def __init__(self, reasons: dict[str, str]) -> None:
-        super().__init__("; ".join(f"{name}: {reason}" for name, reason in reasons.items()))
-        self.reasons = reasons
-        """By the name of the FX node."""
-        self.graph = ""
-
-    @staticmethod
-    @contextlib.contextmanager
-    def within(graph: str) -> Iterator[None]:
-        """Record which of several graphs a refusal is about."""
-        try:
-            yield
-        except RefusedError as error:
-            error.graph = graph
-            raise

@@ -2,32 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
 
 import torch
 from torch.fx import Node
 from torch.fx.passes.utils.fuser_utils import topo_sort
 
+from hexport.backend.execution import Partition
 from hexport.backend.frontend.program import Program, results_of
-from hexport.backend.ir.graph import Graph
-from hexport.backend.qnn.compiler import Compiled
 
 _CUT_WINDOW = 0.6
 """A shard ends at the cheapest cut between this share of the size limit and all of it."""
-
-
-@dataclass(eq=False)
-class Partition:
-    nodes: list[Node]
-    inputs: list[Node]
-    outputs: list[Node]
-    graph: Graph = field(default_factory=Graph)
-    """In real numbers, simplified."""
-    examples: list[torch.Tensor] | None = None
-    """What it is given when the program runs on its example inputs."""
-    finished: Graph = field(default_factory=Graph)
-    compiled: Compiled | None = None
-    setbacks: tuple[str, ...] = ()
 
 
 def _rounds(program: Program, accepted: Collection[Node]) -> list[list[Node]]:

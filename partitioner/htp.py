@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,10 +11,10 @@ from executorch.exir.backend.partitioner import DelegationSpec, Partitioner, Par
 from executorch.exir.backend.utils import tag_constant_data
 from torch.export import ExportedProgram
 
-from hexport.backend import precompiled
+from hexport.backend import passes, precompiled
 from hexport.backend.compat.export import EdgeOpOverload, initialize_on_load
-from hexport.backend.compile import audit, process
-from hexport.backend.delegate import BACKEND_ID, DRAFT, PORT, Draft
+from hexport.backend.compile import audit
+from hexport.backend.delegate import BACKEND_ID, HANDOVER, PORT, Handover
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats.specs import KEY, Options
 from hexport.backend.frontend.decompose import is_irreducible, normalized
@@ -21,8 +22,9 @@ from hexport.backend.frontend.program import Program, results_of
 from hexport.backend.frontend.registry import LOWERINGS, target_of
 from hexport.backend.frontend.selectors import Selector, require_matches
 from hexport.backend.frontend.value_survey import InputRanges, Survey
+from hexport.backend.pipeline import settle
 from hexport.backend.qnn import worker
-from hexport.partitioner.plan import Fallback, Plan, settle
+from hexport.partitioner.plan import Fallback, Plan
 
 _TAG = "delegation_tag"
 
@@ -59,6 +61,7 @@ class HtpPartitioner(PrecompiledPartitioner):
     ) -> None:
         super().__init__()
         self.options = Options.from_specs(compile_specs)
+        self._choices = passes.choices_for(self.options)
         self.keep_on_cpu = [keep_on_cpu] if isinstance(keep_on_cpu, str) else list(keep_on_cpu)
         self.strict, self.input_ranges = strict, input_ranges
         self.fallbacks: list[Fallback] = []
@@ -79,15 +82,18 @@ class HtpPartitioner(PrecompiledPartitioner):
         survey = Survey(
             program, [examples] if examples else [], self.input_ranges, has_cpu=not self.strict
         )
-        return Plan(survey, self.options, self.keep_on_cpu, edge, self.strict)
+        choices = self._choices if edge else replace(self._choices, printing=False)
+        return Plan(survey, self.options, choices, self.keep_on_cpu, edge)
 
     def transform_for_pre_decomposition(self, exported_program: ExportedProgram) -> ExportedProgram:
         """Fold constants and drop checks, which ExecuTorch would trace many times over."""
-        program = normalized(exported_program, self.options.rewrites and not self.strict)
+        program = normalized(exported_program)
+        passes.run(passes.Stage.PROGRAM, program, self._choices)
         key = _inputs_key(exported_program)
         self._examples.pop(key, None)
         plan = self._plan(program, edge=False)
-        plan.draft()
+        while not plan.draft():
+            pass
         present = LOWERINGS.keys() & {target_of(node) for node in program.graph.nodes}
         whole = {op for op in present if LOWERINGS[op].keep_whole or is_irreducible(op)}
         if whole and all(audit.is_small(part.graph) for part in plan.partitions):
@@ -107,12 +113,12 @@ class HtpPartitioner(PrecompiledPartitioner):
         return whole, (lambda node: True) if any(map(is_irreducible, whole)) else None
 
     def partition(self, exported_program: ExportedProgram) -> PartitionResult:
-        plan, cache = self._plan(Program(exported_program), edge=True), process.Cache()
+        plan = self._plan(Program(exported_program), edge=True)
         try:
             require_matches(self.keep_on_cpu, exported_program.graph.nodes, "keep_on_cpu")
         except InvalidInputError as error:  # It may be meant for another of the file's methods.
             warnings.warn(str(error), stacklevel=2)
-        settle({"forward": plan}, cache=cache)
+        settle({"forward": plan})
         self.fallbacks, self.notes = plan.fallbacks, plan.notes
         refused = {target_of(node) for node in plan.reasons}
         for op in self._kept_whole & refused:
@@ -130,9 +136,8 @@ class HtpPartitioner(PrecompiledPartitioner):
                 node.meta[_TAG] = tag
             for node in (*part.inputs, *part.outputs):
                 node.meta[PORT] = node.name
-            inputs, outputs = ([n.name for n in side] for side in (part.inputs, part.outputs))
             inner = next((node for node in part.nodes if node not in part.outputs), part.nodes[0])
-            inner.meta[DRAFT] = Draft(part.graph, inputs, outputs, cache, part.examples)
+            inner.meta[HANDOVER] = Handover(part)
         for node in plan.program.initial_state():
             initialize_on_load(node)
         tag_constant_data(exported_program)

@@ -9,9 +9,9 @@ import torch
 from torch.fx import Node
 
 from hexport.backend.compat.pytorch import pytree
+from hexport.backend.execution import Execution, State
 from hexport.backend.frontend.program import Program, call, is_integer, results_of
 from hexport.backend.frontend.registry import aten, target_of
-from hexport.partitioner.execution import Execution, State
 
 LEVELS = (60, 50, 40, 35, 30, 25, 20, 15, 10, 5)
 """In dB."""

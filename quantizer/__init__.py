@@ -1,6 +1,6 @@
 """Schemes, annotation, calibration and mixed precision."""
 
-from hexport.quantizer.htp import HtpQuantizer
+from hexport.quantizer.pt2e import HtpQuantizer
 from hexport.quantizer.recipe import Recipe
 from hexport.quantizer.schemes import SCHEMES
 

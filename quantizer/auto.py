@@ -5,23 +5,23 @@ each cost depends on whether any, or all, of the layers around a tensor are narr
 searched for by simulation, and the compiler's estimate picks among the mixes that pass.
 """
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import networkx
 
-from hexport.backend.analysis.cost import multiplications
+from hexport.backend import passes
 from hexport.backend.compile import compilation
-from hexport.backend.errors import QnnError, RefusedError
+from hexport.backend.errors import QnnError
 from hexport.backend.frontend.selectors import names_of, unit_of
+from hexport.backend.ir import ops
 from hexport.backend.ir.graph import Node, Tensor
-from hexport.backend.ir.kinds import MOVES, NORMS
-from hexport.backend.passes import Tuning
 from hexport.quantizer import sensitivity
+from hexport.quantizer.calibration import Calibration
 from hexport.quantizer.recipe import Recipe
 from hexport.quantizer.schemes import SCHEMES, is_supported
-from hexport.quantizer.session import Session
 
 _MARGIN_DB = 1.0
 """Data that calibration did not see fares a little worse."""
@@ -32,24 +32,26 @@ _SAVED_PER_PRODUCT, _SAVED_PER_ELEMENT, _CONVERSION_PER_ELEMENT = 1 / 9000, 1 / 
 
 
 def _saving(node: Node) -> float:
-    if count := multiplications(node):
-        return count * (2 if node.op == "MatMul" else 1) * _SAVED_PER_PRODUCT
-    return 0 if node.op in NORMS else node.output.size * _SAVED_PER_ELEMENT
+    if count := node.multiplications:
+        return count * (2 if node.op is ops.MatMul else 1) * _SAVED_PER_PRODUCT
+    return 0 if node.op.normalizes else node.output.size * _SAVED_PER_ELEMENT
 
 
 class _Mixer:
-    def __init__(self, session: Session, fixed: Recipe, narrow: str, wide: str) -> None:
+    def __init__(self, calibration: Calibration, fixed: Recipe, narrow: str, wide: str) -> None:
         self.fixed, self.narrow, self.wide = fixed, narrow, wide
-        self.noise = sensitivity.measure(session, replace(fixed, precision=narrow))
+        self.noise = sensitivity.measure(calibration, replace(fixed, precision=narrow))
         self.counts_weights = SCHEMES[narrow].weight_bits != SCHEMES[wide].weight_bits
-        self.unit = {n: name for n, name in sensitivity.units(session).items() if n.op not in MOVES}
-        operators = (node for plan in session.plans.values() for node in plan.program.operators)
+        self.unit = {
+            n: name for n, name in sensitivity.units(calibration).items() if not n.op.moves
+        }
+        operators = (node for plan in calibration.plans.values() for node in plan.program.operators)
         self.pinned = {
             unit_of(n) for n in operators if not fixed.overrides.keys().isdisjoint(names_of(n))
         }
         self.neighbours: dict[Node, set[str]] = {}
         """The units that write or read each node's result."""
-        for statistics in session.statistics.values():
+        for statistics in calibration.statistics.values():
             readers: dict[Tensor, set[str]] = {}
             for node in reversed(statistics.graph.nodes):
                 later = readers.get(node.output, set())
@@ -84,28 +86,29 @@ class _Mixer:
 
 
 class _Search:
-    def __init__(self, session: Session, fixed: Recipe, target: float) -> None:
-        self.session, self.fixed, self.target = session, fixed, target
-        self.options = next(iter(session.plans.values())).options
+    def __init__(self, calibration: Calibration, fixed: Recipe, target: float) -> None:
+        self.calibration, self.fixed, self.target = calibration, fixed, target
+        plan = next(iter(calibration.plans.values()))
+        self.options, self.choices = plan.options, replace(plan.choices, printing=False)
         self._predictions: dict[str, float] = {}
 
     def passes(self, recipe: Recipe) -> bool:
         if (key := str(recipe)) not in self._predictions:
-            try:
-                graphs = self.session.encoded(recipe).items()
-                finished = {part: compilation.finish(g, self.options, None) for part, g in graphs}
-                self._predictions[key] = self.session.predict(finished)
-            except (RefusedError, QnnError):
-                self._predictions[key] = -math.inf
+            graphs, self._predictions[key] = self.calibration.encoded(recipe).items(), -math.inf
+            plain = compilation.without(self.choices, *passes.TUNING)
+            with contextlib.suppress(QnnError):
+                finished = {part: compilation.finish(g, self.options, plain) for part, g in graphs}
+                if not any(graph.refusals for graph in finished.values()):
+                    self._predictions[key] = self.calibration.predict(finished)
         return self._predictions[key] >= self.target + _MARGIN_DB
 
     def cycles(self, recipe: Recipe) -> float:
-        tuning, graphs = Tuning() if self.options.rewrites else None, self.session.encoded(recipe)
-        return sum(compilation.cost(graph, self.options, tuning)[1] for graph in graphs.values())
+        graphs = self.calibration.encoded(recipe).values()
+        return sum(compilation.cost(graph, self.options, self.choices)[1] for graph in graphs)
 
     def mixes(self, narrow: str, wide: str) -> Iterator[Recipe]:
         """Ever narrower mixes that pass."""
-        mixer, low, high = _Mixer(self.session, self.fixed, narrow, wide), 3.0, 13.0
+        mixer, low, high = _Mixer(self.calibration, self.fixed, narrow, wide), 3.0, 13.0
         for _ in range(_SEARCH_STEPS):
             recipe = mixer.mix(10 ** ((low + high) / 2))
             if self.passes(recipe):
@@ -128,10 +131,12 @@ class _Search:
                 yield from list(self.mixes("16a8w" if name == "fp16" else narrowest, name))[-2:]
 
 
-def search(session: Session, fixed: Recipe, target: float) -> Recipe:
+def search(calibration: Calibration, fixed: Recipe, target: float) -> Recipe:
     """`fixed` holds the user's own overrides, which stay as they are."""
-    searching = _Search(session, fixed, target)
-    multiplies = any(n.op == "MatMul" for s in session.statistics.values() for n in s.graph.nodes)
+    searching = _Search(calibration, fixed, target)
+    multiplies = any(
+        n.op is ops.MatMul for s in calibration.statistics.values() for n in s.graph.nodes
+    )
     ladder = ["8a8w", *["16a8w_kv8"] * multiplies, "16a8w", "fp16"]
     ladder = [name for name in ladder if is_supported(SCHEMES[name], searching.options.target)]
     recipes = list({str(recipe): recipe for recipe in searching.candidates(ladder)}.values())

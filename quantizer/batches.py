@@ -11,6 +11,7 @@ from hexport.backend.compat.pytorch import pytree
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.frontend.program import Program
 from hexport.backend.frontend.value_survey import Survey, noise_like
+from hexport.backend.ir.conversion import fitted
 from hexport.backend.progress import counting
 
 Sample = list[Any]
@@ -121,7 +122,9 @@ class Batches:
                 raise InvalidInputError(f"input {position} holds NaN or infinity.")
             given[position] = x = x.detach().to("cpu", wanted.dtype)
             if self._padding and x.dim() == wanted.dim():
-                given[position] = _resized(x, wanted.shape, self._padding[position])
+                given[position] = fitted(
+                    x, (*x.shape[:1], *wanted.shape[1:]), self._padding[position]
+                )
         return given
 
     def _split(self, given: Sample) -> Iterator[Sample]:
@@ -142,15 +145,6 @@ class Batches:
         for start in range(0, count, step):
             chosen = torch.arange(start, start + step) % count
             yield [x[chosen] if isinstance(x, torch.Tensor) else x for x in given]
-
-
-def _resized(x: torch.Tensor, shape: Sequence[int], fill: float | None) -> torch.Tensor:
-    """Cut to the shape, and padded as the user allows or else repeated. The batch axis stays."""
-    for axis, size in list(enumerate(shape))[1:]:
-        length, x = x.shape[axis], x.index_select(axis, torch.arange(size) % x.shape[axis])
-        if fill is not None and length < size:
-            x.narrow(axis, length, size - length).fill_(fill)
-    return x
 
 
 def _fits(shape: Sequence[int], wanted: Sequence[Any]) -> bool:

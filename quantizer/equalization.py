@@ -10,13 +10,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from hexport.backend.compile import weights
-from hexport.backend.ir import interpreter
+from hexport.backend.ir import interpreter, weights
 from hexport.backend.ir.graph import Graph, Node, Tensor
-from hexport.backend.ir.kinds import CHANNEL_AXES, NORMS
-from hexport.backend.passes.folding import output_axis, scaled
 
-_KEEP_CHANNELS = {"Relu", "PoolMax2d", "PoolAvg2d", "Reshape"}
 _WIDEST_RATIO = 16.0
 _STRENGTH = 0.5
 
@@ -29,17 +25,17 @@ class _Link:
 
 
 def _has_own_weights(node: Node) -> bool:
-    return all(tensor.data is not None and not tensor.encoding for tensor in node.inputs[1:])
+    return all(tensor.is_constant and not tensor.encoding for tensor in node.inputs[1:])
 
 
 def _readers(tensor: Tensor, consumers: dict[Tensor, list[Node]]) -> list[Node] | None:
     """The layers that read the tensor's channels, if nothing else does."""
     found = []
     for node in consumers[tensor]:
-        if node.op in CHANNEL_AXES and _has_own_weights(node) and node.params.get("group", 1) == 1:
+        if node.op.weight_axes and _has_own_weights(node) and node.params.get("group", 1) == 1:
             found.append(node)
         elif (
-            node.op in _KEEP_CHANNELS
+            node.op.keeps_channels
             and node.output.shape[-1] == tensor.shape[-1]
             and (further := _readers(node.output, consumers))
         ):
@@ -56,7 +52,7 @@ class Equalizer:
         consumers = graph.consumers()
         self.links: dict[Node, _Link] = {}
         for node in graph.nodes:
-            if node.op in (*CHANNEL_AXES, *NORMS) and _has_own_weights(node):
+            if (node.op.weight_axes or node.op.normalizes) and _has_own_weights(node):
                 if readers := _readers(node.output, consumers):
                     self.links[readers[0]] = _Link(node, readers)
 
@@ -71,7 +67,7 @@ class Equalizer:
         for link in self.links.values():
             activations = link.peaks.numpy()
             columns = np.max(
-                [weights.magnitudes(r.inputs[1].data, CHANNEL_AXES[r.op][0]) for r in link.readers],  # type: ignore[arg-type]
+                [weights.magnitudes(r.inputs[1].data, r.weight_axes[0]) for r in link.readers],
                 axis=0,
             )
             if not (np.isfinite(activations).all() and activations.any() and columns.any()):
@@ -83,8 +79,8 @@ class Equalizer:
             factors = np.clip(factors / np.median(factors), 1 / _WIDEST_RATIO, _WIDEST_RATIO)
             _, weight, bias = link.writer.inputs
             link.writer.inputs[1:] = (
-                scaled(weight, output_axis(link.writer), 1 / factors),
-                scaled(bias, 0, 1 / factors),
+                weights.scaled(weight, link.writer.weight_axes[1], 1 / factors),
+                weights.scaled(bias, 0, 1 / factors),
             )
             for reader in link.readers:
-                reader.inputs[1] = scaled(reader.inputs[1], CHANNEL_AXES[reader.op][0], factors)
+                reader.inputs[1] = weights.scaled(reader.inputs[1], reader.weight_axes[0], factors)

@@ -4,7 +4,6 @@ from hexport.backend.errors import LoweringError
 from hexport.backend.frontend.program import results_of
 from hexport.backend.ir.encoding import Encoding
 from hexport.backend.ir.graph import FLOAT, Tensor
-from hexport.backend.ir.kinds import MOVES
 from hexport.partitioner.plan import Plan
 
 
@@ -18,18 +17,18 @@ def make_ends_integer(plan: Plan) -> None:
     results = plan.program.graph.output_node()
     done = set()
     for part in plan.partitions:
-        producers, consumers = part.graph.producers(), part.graph.consumers()
-        for node, tensor in zip(part.inputs, part.graph.inputs, strict=True):
+        producers, consumers = part.encoded.producers(), part.encoded.consumers()
+        for node, tensor in zip(part.inputs, part.encoded.inputs, strict=True):
             if tensor.dtype == FLOAT and node in plan.program.user_inputs and consumers[tensor]:
                 if all(user in part.nodes or plan.program.is_constant(user) for user in node.users):
                     _store(tensor, consumers[tensor][0].output.encoding, f"the input {node.name}")
                     done.add(node)
-        for node, tensor in zip(part.outputs, part.graph.outputs, strict=True):
+        for node, tensor in zip(part.outputs, part.encoded.outputs, strict=True):
             if tensor.dtype == FLOAT and all(
                 user in part.nodes or user is results for user in node.users
             ):
                 source = producers[tensor].inputs[0]
-                while not source.encoding and source in producers and producers[source].op in MOVES:
+                while not source.encoding and source in producers and producers[source].op.moves:
                     source = producers[source].inputs[0]
                 _store(tensor, source.encoding, f"the output {node.name}")
                 done.add(node)

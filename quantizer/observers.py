@@ -1,70 +1,79 @@
-"""PT2E observers that choose parameters as `hexport.lower` does."""
+"""PT2E observers that feed the policy's ranges, and then write its decision into the graph."""
 
 from typing import Any
 
 import torch
-from torchao.quantization.pt2e import ObserverBase
+from torch.fx import GraphModule, Node
+from torchao.quantization.pt2e import FakeQuantize, ObserverBase
 
-from hexport.backend.analysis.bounds import Bounds
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.frontend.lowerings.quantization import DEQUANTIZE, QUANTIZE
+from hexport.backend.ir import weights
 from hexport.backend.ir.encoding import ChannelEncoding, Encoding
+from hexport.backend.ir.graph import Tensor
 from hexport.quantizer import rounding
-from hexport.quantizer.ranges import OutputRange, Range, SoftmaxRange
+from hexport.quantizer.module_ranges import ModuleRanges
+from hexport.quantizer.ranges import OutputRange
 from hexport.quantizer.schemes import Scheme
+
+_UNCALIBRATED = "Run the prepared model on calibration data before converting it."
+
+
+def carrier(bits: int) -> torch.dtype:
+    """PyTorch has no arithmetic on uint16, so 16-bit values are carried in int32."""
+    return torch.uint8 if bits == 8 else torch.int32
 
 
 class _Observer(ObserverBase):
-    def __init__(
-        self,
-        dtype: torch.dtype,
-        qscheme: Any,
-        quant_min: int,
-        quant_max: int,
-        ch_axis: int = 0,
-        **_: Any,
-    ) -> None:
+    def __init__(self, dtype: torch.dtype, qscheme: Any, ch_axis: int = 0, **limits: Any) -> None:
         super().__init__(dtype)
-        self.qscheme, self.quant_min, self.quant_max, self.ch_axis = (
-            qscheme,
-            quant_min,
-            quant_max,
-            ch_axis,
-        )
+        self.qscheme, self.ch_axis = qscheme, ch_axis
+        self.quant_min, self.quant_max = limits["quant_min"], limits["quant_max"]
 
 
 class ActivationObserver(_Observer):
-    def __init__(self, softmax_dim: int | None = None, **settings: Any) -> None:
-        """With `softmax_dim`, the tensor is read only by a softmax along that axis."""
+    def __init__(
+        self, shared: ModuleRanges, tensor: Tensor, order: list[int], **settings: Any
+    ) -> None:
         super().__init__(**settings)
-        self.range = Range() if softmax_dim is None else SoftmaxRange(softmax_dim)
-        self.batches = 0
+        self.shared, self.tensor, self.order, self.batches = shared, tensor, order, 0
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        self.range.observe(x)
+        stored = x.permute(self.order) if x.dim() == len(self.order) else x
+        is_whole = x.numel() == self.tensor.size
+        self.shared.observe(self.tensor, stored.reshape(self.tensor.shape) if is_whole else stored)
         self.batches += 1
         return x
 
     def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
-        if not self.batches:
-            raise InvalidInputError(
-                "Run the prepared model on calibration data before converting it."
-            )
-        encoding = self.encoding()
+        """For one step of training."""
+        seen, (bits, symmetric, narrowed) = (
+            self.shared.statistics.ranges[self.tensor],
+            self.shared.widths[self.tensor],
+        )
+        encoding = seen.encoding(narrowed) if narrowed else seen.encoding(bits, symmetric)
+        if not isinstance(seen, OutputRange):
+            seen.fade()
         return torch.tensor([encoding.scale]), torch.tensor([encoding.zero_point])
 
-    def encoding(self) -> Encoding:
-        symmetric = self.qscheme == torch.per_tensor_symmetric
-        return self.range.encoding(self.quant_max.bit_length(), symmetric)
+    def convert(self, model: GraphModule, node: Node) -> None:
+        if not self.batches:
+            raise InvalidInputError(_UNCALIBRATED)
+        decision, result = self.shared.decision, node.all_input_nodes[0]
+        with model.graph.inserting_before(node):
+            for each in filter(
+                None, (decision.encodings.get(self.tensor), decision.narrowed.get(self.tensor))
+            ):
+                settings = each.scale, each.zero_point, *each.limits, carrier(each.bits)
+                for step in (QUANTIZE[0], DEQUANTIZE[0]):
+                    result = model.graph.call_function(step, (result, *settings))
+        node.replace_all_uses_with(result)
+        model.graph.erase_node(node)
 
 
-class OutputObserver(ActivationObserver):
-    def __init__(self, proved: Bounds, decibels: float, **settings: Any) -> None:
-        super().__init__(**settings)
-        self.range = self._output_range = OutputRange()
-        self._room = proved, decibels
-
-    def encoding(self) -> Encoding:
-        return self._output_range.roomy(*self._room)
+class FakeQuantizeActivation(FakeQuantize):
+    def convert(self, model: GraphModule, node: Node) -> None:
+        self.activation_post_process.convert(model, node)
 
 
 class WeightObserver(_Observer):
@@ -78,6 +87,8 @@ class WeightObserver(_Observer):
         return weight
 
     def encoding(self, blocks: bool = False) -> Encoding | ChannelEncoding:
+        if not self._latest:
+            raise InvalidInputError(_UNCALIBRATED)
         matrix = self._latest[0].float().movedim(self.ch_axis, 0)
         per_channel = self.qscheme == torch.per_channel_symmetric
         return rounding.choose_encoding(
@@ -93,13 +104,11 @@ class WeightObserver(_Observer):
 
 
 class BlockObserver(WeightObserver):
-    def convert(self, model: torch.fx.GraphModule, node: torch.fx.Node) -> None:
+    def convert(self, model: GraphModule, node: Node) -> None:
         """PT2E has no per-block form of its own, and lets an observer write its nodes."""
-        weight, encoding = self._latest[0].float(), self.encoding(blocks=True)
+        encoding, weight = self.encoding(blocks=True), self._latest[0].float()
         assert isinstance(encoding, ChannelEncoding) and encoding.multipliers is not None
-        stored = torch.from_numpy(encoding.quantize(weight.flatten(1).numpy())).reshape(
-            weight.shape
-        )
+        stored = weights.quantized(weight.flatten(1), encoding).view(weight.shape)
         steps = torch.from_numpy(encoding.scales[:, None] * encoding.multipliers)
         block = [1, self.scheme.block_size, *weight.shape[2:]]
         with model.graph.inserting_before(node):

@@ -6,12 +6,10 @@ They run in 16 bits, over all that they can be proved to give where that costs n
 
 from collections.abc import Callable
 
-from hexport.backend.analysis import bounds
-from hexport.backend.analysis.bounds import Bounds
-from hexport.backend.analysis.cost import multiplications
+from hexport.backend.analysis.values import result_bounds
+from hexport.backend.ir.bounds import Bounds
 from hexport.backend.ir.encoding import Encoding
 from hexport.backend.ir.graph import HALF_MAX, Node, Tensor
-from hexport.backend.ir.kinds import LAYERS
 from hexport.quantizer.ranges import HEADROOM, OutputRange
 from hexport.quantizer.schemes import Scheme
 from hexport.quantizer.statistics import Statistics
@@ -28,11 +26,11 @@ def precision_to_keep(scheme: Scheme) -> float:
 
 def _needs_fp16(node: Node, seen: OutputRange, proved: Bounds, scheme: Scheme) -> bool:
     spare, peak = seen.affordable(precision_to_keep(scheme)), max(map(abs, seen.extremes))
-    if node.op in ("Sigmoid", "Softmax", "Tanh"):  # Their steps are fixed.
+    if node.op.fixed_steps:
         return 0 < spare.high - spare.low < 1
     if spare.low <= proved.low and proved.high <= spare.high:
         return False
-    is_small = 0 < multiplications(node) <= _SMALL_LAYER
+    is_small = 0 < node.multiplications <= _SMALL_LAYER
     is_cramped = spare.high - spare.low < 2 * _LEAST_ROOM * peak
     return (is_small or is_cramped) and 0 < peak * _LEAST_ROOM < HALF_MAX
 
@@ -45,14 +43,14 @@ def widen(
     halves: set[Tensor] = set()
 
     def bounds_of(tensor: Tensor) -> Bounds:
-        if tensor in known or tensor.data is not None:
+        if tensor in known or tensor.is_constant:
             return known.get(tensor) or statistics.values[tensor].bounds
         low, high = statistics.extremes(tensor)
         return Bounds(low * HEADROOM, high * HEADROOM)
 
     for node in statistics.tail:
-        operands = node.inputs[:1] if node.op in LAYERS and node.op != "MatMul" else node.inputs
-        proved = known[node.output] = bounds.of_results(node, list(map(bounds_of, operands)))[0]
+        operands = node.inputs[:1] if node.op.weight_axes or node.op.normalizes else node.inputs
+        proved = known[node.output] = result_bounds(node, list(map(bounds_of, operands)))[0]
         seen, scheme = statistics.ranges.get(node.output), scheme_of(node.origin)
         if (
             node.needs_float
@@ -63,7 +61,7 @@ def widen(
         elif not isinstance(seen, OutputRange):
             continue
         else:  # Without fp16, the CPU takes the node: worth it only to save a quiet part.
-            may_leave = has_fp16 or (seen.quiet_size is not None and node.op not in LAYERS)
+            may_leave = has_fp16 or (seen.quiet_size is not None and not node.op.is_layer)
             needs_fp16 = may_leave and _needs_fp16(node, seen, proved, scheme)
         if needs_fp16:
             in_fp16.add(node)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from hexport.backend.analysis.accuracy import quiet_part, slice_powers
-from hexport.backend.analysis.bounds import Bounds
 from hexport.backend.analysis.values import MASKED
+from hexport.backend.ir.bounds import Bounds
 from hexport.backend.ir.encoding import Encoding
 
 HEADROOM = 1.25
@@ -40,13 +40,17 @@ class Range:
         width = math.gcd(len(flat), 2 ** max(len(flat) // _CHUNKS, 1).bit_length() // 2)
         chunks = flat.view(width, -1)
         for side, extremes in enumerate((-chunks.amin(0), chunks.amax(0))):
-            fresh = extremes.nan_to_num_(0, 0, 0).numpy()
+            fresh = extremes.nan_to_num_(0, 0, 0).numpy(force=True)
             if not held_out:
                 self._fitted[side] = max(self._fitted[side], float(fresh.max()))
             merged = np.concatenate([self.tails[side], fresh])
             self.tails[side] = torch.from_numpy(
                 np.partition(merged, -min(_TAIL, len(merged)))[-_TAIL:].copy()
             )
+
+    def fade(self) -> None:
+        """In training the values drift, so earlier steps count for less and less."""
+        self.count, self.tails = int(self.count * 0.9), [tail * 0.99 for tail in self.tails]
 
     @property
     def extremes(self) -> tuple[float, float]:
@@ -81,19 +85,18 @@ class Range:
 class SoftmaxRange(Range):
     """What lies far below each row's peak adds nothing to a softmax, so it sets no range."""
 
-    def __init__(self, dim: int = -1) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.dim = dim
         self.lowest_peak, self.highest, self.length = math.inf, -math.inf, 1
 
     def observe(self, x: torch.Tensor, held_out: bool = False) -> None:
-        peaks = x.detach().amax(self.dim)
+        peaks = x.detach().amax(-1)
         peaks = peaks[peaks > MASKED]
         if peaks.numel():
             super().observe(peaks, held_out)
             self.lowest_peak = min(self.lowest_peak, peaks.min().item())
             self.highest = max(self.highest, peaks.max().item())
-        self.length = x.shape[self.dim] if x.dim() else 1
+        self.length = x.shape[-1]
 
     def without_held_out(self, encoding: Encoding) -> tuple[float, float] | None:
         found = super().without_held_out(encoding)

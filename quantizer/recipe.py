@@ -1,7 +1,7 @@
 """Which scheme each part of a model runs in, and the TOML file that records it."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +46,9 @@ class Recipe:
         return find_scheme(
             next((self.overrides[n] for n in names if n in self.overrides), self.precision)
         )
+
+    def by_name(self, nodes: Iterable[Node]) -> Callable[[str], Scheme]:
+        return {node.name: self.scheme_of(node) for node in nodes}.__getitem__
 
     def __str__(self) -> str:
         table = {"version": VERSION, **vars(self)}

@@ -2,7 +2,7 @@
 
 import torch
 
-from hexport.backend.compile.weights import channel_encoding
+from hexport.backend.ir import weights
 from hexport.backend.ir.encoding import AnyEncoding, ChannelEncoding, Encoding
 from hexport.quantizer.schemes import Scheme
 
@@ -24,6 +24,18 @@ def _best_steps(groups: torch.Tensor, bits: int, importance: torch.Tensor | floa
     return best.squeeze(-1)
 
 
+def width(scheme: Scheme, per_channel: bool, columns: int | None) -> tuple[int, int | None]:
+    """The bits, and the size of any blocks. `columns` is given if the layer can have blocks."""
+    assert scheme.weight_bits
+    if not scheme.block_size or not per_channel:
+        return scheme.weight_bits, None
+    return (
+        (scheme.weight_bits, scheme.block_size)
+        if columns and columns % scheme.block_size == 0
+        else (8, None)
+    )
+
+
 def choose_encoding(
     matrix: torch.Tensor,
     scheme: Scheme,
@@ -32,32 +44,19 @@ def choose_encoding(
     importance: torch.Tensor | None = None,
 ) -> AnyEncoding:
     """`blocks` says whether the layer can have them. `importance` is each input's mean square."""
-    bits, size = scheme.weight_bits, scheme.block_size
-    assert bits
+    bits, size = width(scheme, per_channel, matrix.shape[1] if blocks else None)
     if not per_channel:
         return Encoding(
             bits, max(matrix.abs().max().item(), 1e-9) / (2 ** (bits - 1) - 1), signed=True
         )
-    if bits > 4 or (size and not (blocks and matrix.shape[1] % size == 0)):
-        return channel_encoding(matrix.numpy(), 0, max(bits, 8))
+    if bits > 4:
+        return weights.channel_encoding(matrix.numpy(), 0, bits)
     weight = torch.ones(matrix.shape[1]) if importance is None else importance
+    groups, weight = (x.unflatten(-1, (-1, size)) if size else x for x in (matrix, weight))
+    steps = torch.cat([_best_steps(slab, bits, weight) for (slab,) in weights.slabs(groups)])
     if size:
-        steps = _best_steps(matrix.unflatten(1, (-1, size)), bits, weight.view(-1, size))
         return ChannelEncoding.blockwise(steps.numpy(), axis=0, block_axis=1)
-    steps = _best_steps(matrix, bits, weight)
     return ChannelEncoding(bits, torch.where(matrix.any(1), steps, steps.max()).numpy(), 0)
-
-
-def _steps(matrix: torch.Tensor, encoding: AnyEncoding) -> torch.Tensor:
-    steps = (
-        encoding.scale if isinstance(encoding, Encoding) else encoding.steps(tuple(matrix.shape))
-    )
-    return torch.as_tensor(steps, dtype=torch.float32).expand(matrix.shape)
-
-
-def round_to_nearest(matrix: torch.Tensor, encoding: AnyEncoding) -> torch.Tensor:
-    steps = _steps(matrix, encoding)
-    return (matrix / steps).round_().clamp_(*encoding.limits).mul_(steps)
 
 
 def round_with_feedback(
@@ -70,10 +69,10 @@ def round_with_feedback(
     # The upper Cholesky factor of the inverse, from one factorization of the reversed matrix.
     factor, failed = torch.linalg.cholesky_ex(hessian.flip(0, 1))
     if failed:
-        return round_to_nearest(matrix, encoding)
+        return matrix
     upper = torch.linalg.solve_triangular(factor.flip(0, 1), torch.eye(len(order)), upper=True)
     spread = (upper / upper.diagonal()[:, None]).contiguous()
-    columns, steps = matrix.T[order].contiguous(), _steps(matrix, encoding).T[order]
+    columns, steps = matrix.T[order].contiguous(), weights.steps_of(encoding, matrix.shape).T[order]
     low, high = encoding.limits
     for start in range(0, len(order), _COLUMNS_AT_ONCE):
         end = min(start + _COLUMNS_AT_ONCE, len(order))

@@ -11,15 +11,14 @@ from typing import Any
 
 import torch
 
-from hexport.backend.compile.simulation import rounded
+from hexport.backend.execution import Partition
 from hexport.backend.frontend.selectors import unit_of
 from hexport.backend.ir import interpreter
+from hexport.backend.ir.conversion import rounded
 from hexport.backend.ir.encoding import Encoding
 from hexport.backend.ir.graph import Graph, Node
-from hexport.backend.ir.kinds import CHANNEL_AXES
-from hexport.partitioner.grouping import Partition
+from hexport.quantizer.calibration import Calibration
 from hexport.quantizer.recipe import Recipe
-from hexport.quantizer.session import Session
 
 
 @dataclass
@@ -33,7 +32,7 @@ class Noise:
 def _measure(
     exact: Graph, encoded: Graph, inputs: list[torch.Tensor], noise: Noise
 ) -> list[torch.Tensor]:
-    twins = dict(zip(exact.nodes, encoded.nodes, strict=True))
+    twins = dict(zip(exact.steps, encoded.steps, strict=True))
     errors: list[tuple[dict[Node, float], Node, torch.Tensor, torch.Tensor]] = []
 
     def step(node: Node, values: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -47,9 +46,9 @@ def _measure(
             errors.append(
                 (noise.results, node, first, rounded(first, twin.output.encoding) - first)
             )
-        if node.op in CHANNEL_AXES and twin.inputs[1].encoding:
+        if node.op.weight_axes and twin.inputs[1].encoding:
             constants = [
-                v if t.data is None else interpreter.as_torch(t.data)
+                v if not t.is_constant else interpreter.value_of(t)
                 for t, v in zip(twin.inputs, values, strict=True)
             ]
             errors.append(
@@ -71,29 +70,29 @@ def _measure(
     return [output.detach() for output in outputs]
 
 
-def measure(session: Session, recipe: Recipe) -> Noise:
-    noise, encoded = Noise(), session.encoded(recipe, narrow_factors=False)
+def measure(calibration: Calibration, recipe: Recipe) -> Noise:
+    noise, encoded = Noise(), calibration.encoded(recipe, narrow_factors=False)
 
     def run(part: Partition, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        return _measure(session.statistics[part].graph, encoded[part], inputs, noise)
+        return _measure(part.graph, encoded[part], inputs, noise)
 
-    session.run(run)
+    calibration.run(run)
     return noise
 
 
-def units(session: Session) -> dict[Node, str]:
+def units(calibration: Calibration) -> dict[Node, str]:
     """What a recipe calls each node of the calibrated graphs."""
     found: dict[Any, Any] = {}
-    for plan in session.plans.values():
+    for plan in calibration.plans.values():
         names = {node.name: unit_of(node) for node in plan.program.operators}
         for part in plan.partitions:
-            nodes = session.statistics[part].graph.nodes
+            nodes = calibration.statistics[part].graph.nodes
             found |= {node: names[node.origin] for node in nodes if node.origin in names}
     return found
 
 
-def worst_layers(session: Session, recipe: Recipe, count: int = 4) -> str:
-    noise, unit = measure(session, recipe), units(session)
+def worst_layers(calibration: Calibration, recipe: Recipe, count: int = 4) -> str:
+    noise, unit = measure(calibration, recipe), units(calibration)
     shares = defaultdict[str, float](float)
     for node, power in (*noise.results.items(), *noise.weights.items()):
         shares[unit.get(node, "the inputs")] += power

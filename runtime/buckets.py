@@ -3,13 +3,14 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.ir.conversion import fitted
 from hexport.backend.ir.graph import Shape
 from hexport.runtime.pte import MethodSpec, TensorSpec
 
@@ -48,7 +49,9 @@ class Buckets:
     ) -> dict[tuple[int, ...], list[Axis]]:
         return varying_axes([_shapes(specs[m], getattr(specs[m], side)) for m in self.methods])
 
-    def pick(self, specs: Mapping[str, MethodSpec], inputs: Sequence[Any]) -> tuple[str, list[Any]]:
+    def _pick(
+        self, specs: Mapping[str, MethodSpec], inputs: Sequence[Any]
+    ) -> tuple[str, list[Any]]:
         """The smallest method that the inputs fit, and the inputs padded to its shapes."""
         shapes = {name: _shapes(specs[name], specs[name].inputs) for name in self.methods}
         varying = [axis for axes in self._varying(specs, "inputs").values() for axis in axes]
@@ -57,7 +60,7 @@ class Buckets:
             if len(inputs) != len(shapes[name]):
                 return name, list(inputs)  # The method itself explains.
             if all(_fits(n, x, shapes[name][n], paddable) for n, x in enumerate(inputs)):
-                return name, list(map(_padded, inputs, shapes[name], self.padding))
+                return name, list(map(fitted, inputs, shapes[name], self.padding))
         given = [list(x.shape) for x in inputs if isinstance(x, torch.Tensor)]
         known = "; ".join(str([list(shape) for shape in each]) for each in shapes.values())
         hint = "To pad, lower with padding=."
@@ -65,7 +68,16 @@ class Buckets:
             hint = "Only an axis that differs between them is padded."
         raise InvalidInputError(f"No bucket fits the shapes {given}. There are: {known}. {hint}")
 
-    def cropped(
+    def run(
+        self,
+        specs: Mapping[str, MethodSpec],
+        inputs: Sequence[Any],
+        call: Callable[[str, list[Any]], list[Any]],
+    ) -> list[Any]:
+        """Call the method that the inputs fit, on them padded, and give its outputs cropped."""
+        return self._cropped(specs, inputs, call(*self._pick(specs, inputs)))
+
+    def _cropped(
         self, specs: Mapping[str, MethodSpec], inputs: Sequence[Any], outputs: Sequence[Any]
     ) -> list[Any]:
         """Cut the padding off each output axis that, in every bucket, is as long as an input's."""
@@ -95,14 +107,6 @@ def _fits(position: int, x: Any, shape: Shape, paddable: set[Axis]) -> bool:
         length == size or (length < size and (position, axis) in paddable)
         for axis, (length, size) in enumerate(zip(x.shape, shape, strict=True))
     )
-
-
-def _padded(x: Any, shape: tuple[int, ...], fill: float | None) -> Any:
-    if not isinstance(x, torch.Tensor) or x.shape == shape:
-        return x
-    padded = x.new_full(shape, fill or 0)
-    padded[tuple(map(slice, x.shape))] = x
-    return padded
 
 
 def to_json(tables: Mapping[str, Buckets]) -> str:

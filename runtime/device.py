@@ -16,7 +16,7 @@ from hexport.backend.errors import DeviceError, InvalidInputError
 from hexport.backend.formats import blob, files
 from hexport.backend.qnn.library import is_newer
 from hexport.backend.socs import Soc, find_soc
-from hexport.runtime import buckets, contexts, pte, runners, tensors
+from hexport.runtime import buckets, contexts, pte, pte_edits, runners, tensors
 from hexport.runtime.adb import HOME, Adb, explained, quoted, soc_of
 from hexport.runtime.executor import check_inputs
 from hexport.runtime.sdk import Sdk, runner_files
@@ -64,6 +64,10 @@ class Device:
         self._sdk, self._runner = Sdk.find(sdk), runner and runner_files(runner)
 
     def _require_fit(self, task: runners.Task) -> None:
+        check_inputs(task.spec, task.inputs)
+        ends = [task.spec.values[index] for index in (*task.spec.inputs, *task.spec.outputs)]
+        if not all(isinstance(end, pte.TensorSpec) and not end.dynamic for end in ends):
+            raise DeviceError("The runners take and give only tensors of fixed shape.")
         for call in contexts.qnn_calls(task.method, task.spec):
             if call.info.arch != self.soc.arch:
                 raise DeviceError(
@@ -171,22 +175,17 @@ class Device:
         methods, given = pte.read(data), [tensors.as_tensor(x) for x in inputs]
         if method not in methods:
             raise InvalidInputError(f"There is no method {method!r}. The file has {list(methods)}.")
-        table = buckets.read(methods).get(method)
-        name, fitted = table.pick(methods, given) if table else (method, given)
-        task = runners.Task(
-            pte.for_one_method(data, methods), methods, name, fitted, 1 + max(iterations, 0)
-        )
-        check_inputs(task.spec, fitted)
-        ends = [task.spec.values[index] for index in (*task.spec.inputs, *task.spec.outputs)]
-        if not all(isinstance(end, pte.TensorSpec) and not end.dynamic for end in ends):
-            raise DeviceError("The runners take and give only tensors of fixed shape.")
-        self._require_fit(task)
-        result = self._run(task, self._choose_runner(task), max(timeout, 1))
-        return (
-            replace(result, outputs=table.cropped(methods, given, result.outputs))
-            if table
-            else result
-        )
+        table, runs = buckets.read(methods).get(method), list[DeviceRun]()
+
+        def call(name: str, fitted: list[Any]) -> list[Any]:
+            alone = pte_edits.for_one_method(data, methods)
+            task = runners.Task(alone, methods, name, fitted, 1 + max(iterations, 0))
+            self._require_fit(task)
+            runs.append(self._run(task, self._choose_runner(task), max(timeout, 1)))
+            return runs[0].outputs
+
+        outputs = table.run(methods, given, call) if table else call(method, given)
+        return replace(runs[0], outputs=outputs)
 
     def _run(
         self, task: runners.Task, runner: runners.ExecutorRunner | runners.NetRunner, timeout: float

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from hexport.backend.errors import DeviceError, HexportError, QnnError
 from hexport.backend.formats import files
+from hexport.backend.ir.definition import Operator
 from hexport.backend.ir.graph import Graph, Node, Tensor
 from hexport.backend.qnn import compiler, library, worker
 from hexport.backend.socs import DEFAULT_SOC, Soc, find_soc
@@ -69,9 +70,11 @@ def _package(name: str, wanted: str) -> str:
 
 def _compiler() -> str:
     source, result = Tensor((4,), name="input_0"), Tensor((4,), name="output_0")
-    graph = Graph([source], [result], [Node("Relu", [source], [result])])
-    binary = worker.call(compiler.compile_context, find_soc(DEFAULT_SOC), {"forward": graph}).binary
-    return f"a trial graph compiles, to {len(binary):,} bytes"
+    graph = Graph([source], [result], [Node(Operator("Relu"), [source], [result])])
+    request = find_soc(DEFAULT_SOC), {"forward": graph}, False, False, [], []
+    return (
+        f"a trial graph compiles, to {worker.call(compiler.compile_context, *request).size:,} bytes"
+    )
 
 
 def host() -> Iterator[Finding]:

@@ -81,12 +81,13 @@ class Model:
     def run_flat(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         """Flat tensors in and out, as on the stock runtime."""
         name, table = self._stored_name(method), self._buckets.get(method)
-        name, fitted = table.pick(self._specs, inputs) if table else (name, inputs)
+        return table.run(self._specs, inputs, self._call) if table else self._call(name, inputs)
+
+    def _call(self, name: str, inputs: Sequence[Any]) -> list[Any]:
         with self._lock:
             if name not in self._executors:
                 raise InvalidInputError("This model was closed.")
-            outputs = self._executors[name].run(fitted)
-        return table.cropped(self._specs, inputs, outputs) if table else outputs
+            return self._executors[name].run(inputs)
 
     def flatten(self, method: str, *inputs: Any, **keywords: Any) -> list[Any]:
         """The inputs as `run_flat` takes them."""

@@ -3,7 +3,6 @@
 import enum
 import math
 import struct
-from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,7 +18,7 @@ SHARED_BUFFER = 2
 """The buffer in which ExecuTorch puts the state that a file's methods share."""
 
 _IDENTIFIER = b"ET12"
-_EXTENDED_HEADER = struct.Struct("<4sIQQ")  # Magic, length, program size, where segments start.
+EXTENDED_HEADER = struct.Struct("<4sIQQ")  # Magic, length, program size, where segments start.
 _DTYPES = {
     0: ("uint8", 1), 1: ("int8", 1), 2: ("int16", 2), 3: ("int32", 4), 4: ("int64", 8),
     5: ("float16", 2), 6: ("float32", 4), 7: ("float64", 8), 9: ("complex64", 8),
@@ -111,7 +110,7 @@ def _require(holds: bool, fault: str) -> None:
 class _Reader:
     def __init__(self, data: memoryview) -> None:
         self.root = Table(data)
-        magic, _, _, base = _EXTENDED_HEADER.unpack_from(data, 8)
+        magic, _, _, base = EXTENDED_HEADER.unpack_from(data, 8)
         self.segments = []
         for segment in self.root.tables(4) if magic == b"eh00" else ():
             start, size = base + segment.number(0, "Uint64"), segment.number(1, "Uint64")
@@ -256,29 +255,3 @@ def read(data: Bytes) -> dict[str, MethodSpec]:
     except DAMAGE as error:
         raise InvalidInputError(f"The .pte file is damaged: {error}.") from None
     return methods
-
-
-def _with_state_sizes(data: Bytes, sizes: Mapping[str, int]) -> bytearray:
-    changed = bytearray(checksum.verified(data))
-    for plan in Table(changed).tables(1):
-        if plan.text(0) in sizes:
-            plan.array(8, "int64")[SHARED_BUFFER] = sizes[plan.text(0)]
-    return changed
-
-
-def requiring_shared_state(data: Bytes, followers: Collection[str]) -> Bytes:
-    """Have these methods fail to load unless they are given another method's planned memory.
-
-    They ask for no room for the state. A runtime that shares memory sizes it for the largest need.
-    """
-    return _with_state_sizes(data, dict.fromkeys(followers, 0)) if followers else data
-
-
-def for_one_method(data: Bytes, methods: Mapping[str, MethodSpec]) -> Bytes:
-    """Undo `requiring_shared_state`, for a runner that only ever loads one method."""
-    sizes = {
-        name: method.buffer_sizes[SHARED_BUFFER]
-        for name, method in methods.items()
-        if len(method.buffer_sizes) == SHARED_BUFFER + 1
-    }
-    return _with_state_sizes(data, sizes) if len(sizes) > 1 else data

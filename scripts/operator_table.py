@@ -10,7 +10,7 @@ from pathlib import Path
 
 from hexport.backend import SOCS, Role
 from hexport.backend.compile.process import has_fp16
-from hexport.backend.frontend import ops
+from hexport.backend.frontend import lowerings
 from hexport.backend.frontend.registry import LOWERINGS
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
@@ -35,7 +35,7 @@ def operator_table() -> str:
     for target, lowering in LOWERINGS.items():
         function = getattr(lowering.function, "func", lowering.function)  # It may be a partial.
         package, _, family = function.__module__.rpartition(".")
-        if package == ops.__name__:
+        if package == lowerings.__name__:
             name, _, overload = str(target).removeprefix("aten.").rpartition(".")
             groups[family, lowering.role][name].append(overload)
     count = sum(len(found) for group in groups.values() for found in group.values())

@@ -24,15 +24,12 @@ import torch
 from sweep_models import long_network_case, network_case, operator_case
 
 from hexport import HexportError
-from hexport.backend.analysis.cost import multiplications
 from hexport.backend.compile import compilation, forms, probes, process
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import interpreter
 from hexport.backend.ir.graph import Graph
-from hexport.backend.ir.kinds import CONVERSIONS, ELEMENTWISE
-from hexport.backend.passes import Tuning
 from hexport.backend.qnn import worker
-from hexport.lowering.job import Job, Request
+from hexport.lowering.job import Job
+from hexport.lowering.request import Request
 from hexport.test_models import quantize_module
 
 SOCS = ("SM8650", "QCS9100", "SM8750", "SM8450", "SM8850")
@@ -109,22 +106,28 @@ def finished_graphs(seed: int) -> Iterator[tuple[Graph, Options]]:
             model, scheme = quantize_module(model.eval(), inputs, scheme, [inputs]), "fp16"
     job = Job(model, inputs, Request(scheme, [inputs], min_sqnr=None))
     job.prepare([options])
-    job.plans["forward"].draft()
+    while not (plan := job.plans["forward"]).draft():
+        pass
     job.quantize()
-    for part in job.plans["forward"].partitions:
-        yield compilation.finish(part.graph, options, Tuning()), options
+    for part in plan.partitions:
+        yield (
+            compilation.finish(
+                part.encoded if job.quantizer else part.graph, options, plan.choices
+            ),
+            options,
+        )
 
 
 def try_nodes(graph: Graph, options: Options, tally: Tally, seed: int) -> None:
     producers, spoiled = graph.producers(), set()
     for node in graph.nodes:
-        if node.op not in interpreter.KERNELS or multiplications(node) > MOST_MULTIPLICATIONS:
+        if node.multiplications > MOST_MULTIPLICATIONS:
             continue
         if max(t.size * t.dtype.itemsize for t in (node.inputs[0], node.output)) > MOST_BYTES:
             continue
         found, probe = forms.forms_of(node, producers), probes.probe_of(node, producers)
         number = crc32(repr((probes.key(probe), options.soc)).encode())
-        is_plain = node.op in ELEMENTWISE | CONVERSIONS
+        is_plain = node.op.elementwise or node.op.converts
         most = MOST_PASSES_ELEMENTWISE if is_plain else MOST_PASSES
         if all(number in tally.passes[f] or len(tally.passes[f]) >= most for f in found):
             continue

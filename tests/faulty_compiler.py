@@ -8,7 +8,9 @@ from hexport.backend.qnn.compiler import compile_context as real
 
 
 def compile_context(soc, graphs, *options):
-    for node in (node for graph in graphs.values() for node in graph.nodes if node.op == "Softmax"):
+    for node in (
+        node for graph in graphs.values() for node in graph.nodes if node.op.name == "Softmax"
+    ):
         if os.environ["FAULT"] == "wrong":
             node.params["beta"] = 4.0
             continue

@@ -13,7 +13,8 @@ from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.compile.emulation import run_finished
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir.conversion import in_reals
-from hexport.lowering.job import Job, Request
+from hexport.lowering.job import Job
+from hexport.lowering.request import Request, split_settings
 from hexport.partitioner import HtpPartitioner
 from hexport.runtime import pte
 from hexport.test_models import quantize_module
@@ -116,13 +117,10 @@ def own_ranges(inputs):
     ]
 
 
-def compiled_plan(model, inputs, precision="fp16", soc=SOC, input_ranges=None, **options):
+def compiled_plan(model, inputs, precision="fp16", soc=SOC, **settings):
     """All of `lower` but writing the file, which takes most of a small model's time."""
-    job = Job(
-        as_module(model),
-        inputs,
-        Request(precision, [inputs], min_sqnr=None, input_ranges=input_ranges),
-    )
+    asked, options = split_settings(settings)
+    job = Job(as_module(model), inputs, Request(precision, [inputs], min_sqnr=None, **asked))
     target = Options.create(soc, **options)
     job.prepare([target])
     job.compile(target)
@@ -134,7 +132,7 @@ def run_plan(plan, inputs):
 
 
 def qnn_ops(plan):
-    return [node.op for part in plan.partitions for node in part.finished.nodes]
+    return [node.op.name for part in plan.partitions for node in part.finished.nodes]
 
 
 def check_later(model, example, *later, db=40, **settings):

@@ -12,7 +12,7 @@ import hexport
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.registry import LOWERINGS
 from hexport.cli import arguments
-from hexport.lowering.job import Request
+from hexport.lowering.request import Request
 from hexport.quantizer import SCHEMES
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -7,16 +7,14 @@ import torch
 
 from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.analysis.hazards import WIDEST_ANGLE
-from hexport.backend.errors import RefusedError
-from hexport.backend.ir import interpreter, kinds
+from hexport.backend.ir import interpreter, ops
+from hexport.backend.ir.conversion import rounded
 from hexport.backend.ir.graph import FLOAT, Graph, Node, Tensor
-from hexport.backend.ir.interpreter import to_half
 
 SMALLEST_PRECISE = 2.0**-14
 
 _GOOD_ENOUGH_DB = 30
 _MOST_CANCELLED = 16
-_MAGNIFY_SMALL = {"ElementWiseLog", "ElementWiseRsqrt", kinds.DIVIDE}
 
 
 class Trial:
@@ -46,24 +44,25 @@ class Trial:
         except (RuntimeError, IndexError) as error:
             if self.forgiving:
                 raise
-            raise RefusedError({node.origin: f"it failed on the example: {error}"}) from None
+            self.graph.refusals[node.origin] = f"it failed on the example: {error}"
+            results = [torch.zeros(tensor.shape, dtype=inputs[0].dtype) for tensor in node.outputs]
         tensor, operands = node.output, [self.peaks.get(t, 0) for t in node.inputs]
         if tensor.dtype != FLOAT or tensor.encoding:
             return results
-        is_view = node.op in kinds.VIEWS and node.inputs[0] in self.peaks
+        is_view = node.op.views and node.inputs[0] in self.peaks
         peak = self.peaks[tensor] = operands[0] if is_view else self._peak(results[0])
         if 0 < peak < SMALLEST_PRECISE * 16:
             self.faint.add(tensor)
-        if node.op in _MAGNIFY_SMALL and (inputs[-1].abs() < SMALLEST_PRECISE).any():
+        if node.op.has_pole and (inputs[-1].abs() < SMALLEST_PRECISE).any():
             self.faint.add(node.inputs[-1])
-        if node.op == kinds.MULTIPLY and node.inputs[1].data is not None:
+        if node.op is ops.Multiply and node.inputs[1].is_constant:
             if 0 < self._peak(inputs[1]) < SMALLEST_PRECISE:
                 self.faint.add(node.inputs[1])
-        if node.op in (kinds.ADD, kinds.SUBTRACT) and not node.needs_float:
+        if node.op.adds and not node.needs_float:
             self.cancelling += [node] * (peak * _MOST_CANCELLED < max(operands) < math.inf)
-        if node.op in kinds.PERIODIC and operands[0] > WIDEST_ANGLE:
+        if node.op.periodic and operands[0] > WIDEST_ANGLE:
             self.wide_angles.append(node)
-        if node.op in kinds.STEPS and not self.forgiving:
+        if node.op.rounds and not self.forgiving:
             self.roundings[node] = results[0]
         return results
 
@@ -77,12 +76,12 @@ class Trial:
         def stored(tensor: Tensor, value: torch.Tensor) -> torch.Tensor:
             if tensor not in spoiled or tensor.dtype != FLOAT or tensor.encoding:
                 return value
-            return torch.from_numpy(to_half(value.nan_to_num().numpy())).float()
+            return rounded(value.nan_to_num(), None)
 
         def step(node: Node, values: list[torch.Tensor]) -> list[torch.Tensor]:
             operands = zip(node.inputs, values, strict=True)
             results = interpreter.evaluate(
-                node, [x if t.data is None else stored(t, x) for t, x in operands]
+                node, [x if not t.is_constant else stored(t, x) for t, x in operands]
             )
             if node in self.roundings and not torch.equal(results[0], self.roundings[node]):
                 flipped.append(node)
@@ -98,8 +97,8 @@ class Trial:
         """Whether an output goes wrong when these, and nothing else, are in fp16."""
         if not tensors:
             return False
-        for exact, rounded in zip(self.outputs, self._in_half(tensors)[0], strict=True):
+        for exact, found in zip(self.outputs, self._in_half(tensors)[0], strict=True):
             judged = exact.isfinite() | (not self.forgiving)
-            if sqnr(exact[judged], rounded[judged]) < _GOOD_ENOUGH_DB:
+            if sqnr(exact[judged], found[judged]) < _GOOD_ENOUGH_DB:
                 return True
         return False

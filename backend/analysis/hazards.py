@@ -5,13 +5,12 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 
 from hexport.backend.analysis.values import (
     EXACT_INTEGERS,
-    OPAQUE,
     Facts,
     Trait,
     Values,
     is_narrow_layer,
 )
-from hexport.backend.ir import kinds
+from hexport.backend.ir import ops
 from hexport.backend.ir.graph import FLOAT, HALF_MAX, HALF_TINY, INT, Node, Tensor
 
 ACCUMULATES = "it keeps or reads a running total, which fp16 would round on every call"
@@ -46,72 +45,72 @@ class _Finder:
 
     def _is_inexact(self, traits: Trait, tensor: Tensor, source: Node) -> bool:
         facts = self.values[tensor]
-        is_small = source.op in kinds.ARITHMETIC or is_narrow_layer(source)
+        is_small = source.op.is_arithmetic or is_narrow_layer(source)
         return is_small and facts.has(traits) and tensor.dtype == FLOAT and not facts.is_exact
 
     def _is_plain_count(self, tensor: Tensor) -> bool:
         """Only cast and moved since it was exact, so that rounding has kept it in order."""
         source = self.producers.get(tensor)
-        while source and source.op in kinds.VIEWS:
+        while source and source.op.views:
             source = self.producers.get(source.inputs[0])
-        return not source or source.op == "Cast" or source in self.guilty
+        return not source or source.op is ops.Cast or source in self.guilty
 
     def _tolerates_any_size(self, node: Node, tensor: Tensor) -> bool:
-        if node.op in kinds.MOVES - kinds.RANKINGS or node.op in ("Concat", "Cast"):
+        if (node.op.moves and not node.op.ranks) or node.op in (ops.Concat, ops.Cast):
             return not node.output.name
         others = [self.values[t].bounds.size for t in node.inputs if t is not tensor]
-        compares = node.op in kinds.COMPARISONS and max(others, default=0) < EXACT_INTEGERS
-        saturates = node.op in kinds.SATURATING and self.values[node.output].bounds.size < HALF_MAX
+        compares = node.op.compares and max(others, default=0) < EXACT_INTEGERS
+        saturates = node.op.saturates and self.values[node.output].bounds.size < HALF_MAX
         return (
             (compares or saturates) and self._is_plain_count(tensor)
         ) or self.values.must_fit_anyway(node)
 
     def _cancels(self, node: Node) -> bool:
-        if node.op not in (kinds.ADD, kinds.SUBTRACT) or any(
-            map(self.values.is_signal, node.inputs)
-        ):
+        if not node.op.adds or any(map(self.values.is_signal, node.inputs)):
             return False
         a, b = (self.values[tensor].bounds for tensor in node.inputs)
-        lowest, highest = (b.low, b.high) if node.op == kinds.ADD else (-b.high, -b.low)
+        lowest, highest = (b.low, b.high) if node.op is ops.Add else (-b.high, -b.low)
         return max(min(a.high, -lowest), min(-a.low, highest)) > EXACT_INTEGERS / 2
 
     def _spoils(self, node: Node, tensor: Tensor, facts: Facts) -> str | None:
         """Why the node cannot read this count or position in fp16."""
         size = facts.bounds.size
-        if node.op in kinds.PERIODIC and size > WIDEST_ANGLE:
+        if node.op.periodic and size > WIDEST_ANGLE:
             return (
                 "its angle depends on a position or a time, and fp16 is too coarse for large ones"
             )
         if facts.is_exact:
             return None
-        if node.op in kinds.STEPS or (node.op == OPAQUE and node.params["pointwise"]):
+        if node.op.rounds or (node.op is ops.Opaque and node.params["pointwise"]):
             return "it needs its integers exact, and fp16 rounds them past 2048"
-        if not facts.has(Trait.COUNTED) or node.op in kinds.LAYERS or node.op == "Softmax":
+        if not facts.has(Trait.COUNTED) or node.op.is_layer or node.op is ops.Softmax:
             return None
         if size > EXACT_INTEGERS and not self._tolerates_any_size(node, tensor):
             if size > HALF_MAX:
                 return "it comes from integers that nothing bounds, and fp16 ends at 65504"
             gives_integers = bool(node.output.name and facts.bounds.grain >= 1)
-            if gives_integers or node.op in kinds.DISCONTINUOUS or self._cancels(node):
+            if gives_integers or node.op.discontinuous or self._cancels(node):
                 return "it needs its integers exact, and fp16 rounds them past 2048"
         return None
 
     def counts(self, node: Node) -> None:
-        for tensor in kinds.data_operands(node):
-            if tensor.dtype != FLOAT or tensor.data is not None:
+        for tensor in node.data_operands:
+            if tensor.dtype != FLOAT or tensor.is_constant:
                 continue
             facts = self.values[tensor]
             if facts.has(_COUNTS) and not facts.has(Trait.HUGE | Trait.MASK):
                 if reason := self._spoils(node, tensor, facts):
                     reason = ACCUMULATES if facts.has(Trait.TOTAL) else reason
-                    magnifies = node.op in kinds.PERIODIC | kinds.STEPS or node.op == OPAQUE
+                    magnifies = node.op.periodic or node.op.rounds or node.op is ops.Opaque
                     sources = _COUNTS | (Trait.GIVEN if magnifies else Trait.NONE)
                     self.blame(node, reason, functools.partial(self._is_inexact, sources))
-                    if node.op == kinds.DIVIDE:  # The sum of a mean can be as large as its count.
-                        self.blame(node, reason, lambda _, source: source.op in _SUMS_AND_VIEWS)
+                    if node.op is ops.Divide:  # The sum of a mean can be as large as its count.
+                        self.blame(
+                            node, reason, lambda _, source: source.op.sums or source.op.views
+                        )
 
     def wide_integers(self, node: Node) -> None:
-        operands = [*kinds.data_operands(node), node.output]
+        operands = [*node.data_operands, node.output]
         if any(t.dtype != FLOAT and self.values[t].has(Trait.WIDE) for t in operands):
             self.guilty.setdefault(
                 node,
@@ -119,7 +118,7 @@ class _Finder:
             )
 
     def close_ranks(self, node: Node) -> None:
-        if node.op not in kinds.RANKINGS or node.inputs[0].dtype != FLOAT:
+        if not node.op.ranks or node.inputs[0].dtype != FLOAT:
             return
         facts = self.values[node.inputs[0]]
         is_long = node.inputs[0].shape[node.params.get("axis", -1)] > _LONGEST_RANKED
@@ -133,16 +132,15 @@ class _Finder:
             self.blame(node, reason, lambda tensor, _: self.values[tensor].has(Trait.GIVEN))
 
     def huge_comparisons(self, node: Node) -> None:
-        if node.op not in kinds.COMPARISONS:
+        if not node.op.compares:
             return
-        is_huge = _any_huge(self.values, (t for t in node.inputs if t.data is not None))
-        computed = [tensor for tensor in node.inputs if tensor.data is None]
-        if is_huge and self.values.to_softmax.isdisjoint(computed):
+        is_huge = _any_huge(self.values, (t for t in node.inputs if t.is_constant))
+        if is_huge and self.values.to_softmax.isdisjoint(node.computed):
             reason = "it compares with a number past fp16's 65504"
             self.blame(node, reason, lambda tensor, _: self.values[tensor].has(Trait.GIVEN))
 
     def logarithms(self, node: Node) -> None:
-        if node.op != "ElementWiseLog":
+        if node.op is not ops.Log:
             return
         facts = self.values[node.inputs[0]]
         if facts.has(Trait.SPECTRUM) and not self._floor(node.inputs[0]) >= _QUIETEST_SAFE_BIN:
@@ -156,19 +154,16 @@ class _Finder:
     def _floor(self, tensor: Tensor) -> float:
         """The constant that keeps it from zero, if what that is added to is never negative."""
         source = self.producers.get(tensor)
-        if source is None or source.op not in (kinds.ADD, "ElementWiseMaximum", "ReluMinMax"):
+        if source is None or source.op not in (ops.Add, ops.Maximum, ops.ReluMinMax):
             return self.values[tensor].bounds.low
-        constants = [self.values[t].bounds.low for t in source.inputs if t.data is not None]
+        constants = [self.values[t].bounds.low for t in source.inputs if t.is_constant]
         return max([source.params.get("min_value", 0), *constants])
-
-
-_SUMS_AND_VIEWS = {"ReduceSum", *kinds.VIEWS}
 
 
 def overflowing_products(values: Values, in_64_bits: Collection[str]) -> Iterator[Tensor]:
     """Of the nodes whose origins are `in_64_bits`, the products that may not fit in 32."""
     for node in values.graph.nodes:
-        if node.op == kinds.MULTIPLY and node.output.dtype == INT and node.origin in in_64_bits:
+        if node.op is ops.Multiply and node.output.dtype == INT and node.origin in in_64_bits:
             a, b = (
                 size if (size := values[t].bounds.size) < 2**31 else _USUAL_INTEGER
                 for t in node.inputs
@@ -194,14 +189,14 @@ def escaping_constants(values: Values) -> dict[str, str]:
     """A constant may be cut down to fp16 only if something like a softmax swallows it."""
     finder, reason = _Finder(values), "a constant past fp16's 65504 would reach the result"
     for node in values.graph.nodes:
-        swallows = node.op in kinds.MASK_CARRIERS | kinds.SWALLOW_MASKS and not node.output.name
+        swallows = (node.op.carries_mask or node.op.swallows_mask) and not node.output.name
         if not swallows and _any_huge(values, _operands_that_matter(node)):
             finder.blame(node, reason, lambda tensor, _: values[tensor].has(Trait.HUGE))
     return values.graph.blame(finder.guilty, reason)
 
 
 def _operands_that_matter(node: Node) -> Iterable[Tensor]:
-    return (t for t in node.inputs if t.data is None or node.op in kinds.ELEMENTWISE)
+    return (t for t in node.inputs if not t.is_constant or node.op.elementwise)
 
 
 def _any_huge(values: Values, tensors: Iterable[Tensor]) -> bool:

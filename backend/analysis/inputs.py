@@ -1,13 +1,14 @@
 """What a program's inputs and state can be, told from their examples and from how they are used."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
-from hexport.backend.analysis.bounds import ANY, FLAG, Bounds
 from hexport.backend.analysis.values import MASKED, Facts, Trait, Values
-from hexport.backend.ir import kinds
-from hexport.backend.ir.graph import BOOL, FLOAT, Node, Tensor
+from hexport.backend.ir import ops
+from hexport.backend.ir.bounds import ANY, FLAG, Bounds
+from hexport.backend.ir.definition import Operator
+from hexport.backend.ir.graph import BOOL, FLOAT, Graph, Node, Tensor
 
 MARGIN = 32
 """How many times larger or smaller than its example a real input may be."""
@@ -19,12 +20,14 @@ _LEAST_LASTING_GAIN = 0.9
 Consumers = Mapping[Tensor, Sequence[Node]]
 
 
-def _downstream(start: Tensor, consumers: Consumers, through: Iterable[str]) -> list[Node]:
-    """The readers of the tensor, and of what these operators make of it."""
-    found, passing = dict.fromkeys(consumers[start]), frozenset(through)
+def _downstream(
+    start: Tensor, consumers: Consumers, passes: Callable[[Operator], bool]
+) -> list[Node]:
+    """The readers of the tensor, and of what the operators that pass it on make of it."""
+    found = dict.fromkeys(consumers[start])
     pending = list(found)
     for node in pending:
-        if node.op in passing and node.output.dtype != BOOL:
+        if passes(node.op) and node.output.dtype != BOOL:
             fresh = [reader for reader in consumers[node.output] if reader not in found]
             found |= dict.fromkeys(fresh)
             pending += fresh
@@ -33,44 +36,40 @@ def _downstream(start: Tensor, consumers: Consumers, through: Iterable[str]) -> 
 
 def masks_or_weights(tensor: Tensor, consumers: Consumers) -> bool:
     """Whether an input that has only been 0 or 1 is used as a mask is, and not as a number."""
-    pointwise = kinds.ELEMENTWISE | kinds.REARRANGEMENTS
-    if any(node.op in kinds.PERIODIC for node in _downstream(tensor, consumers, pointwise)):
+    readers = _downstream(tensor, consumers, lambda op: op.elementwise or op.rearranges)
+    if any(node.op.periodic for node in readers):
         return False
     own, pending, weights, tests, counts = {tensor}, [tensor], False, False, False
     for source in pending:
         for node in consumers[source]:
             others = [t for t in node.inputs if t not in own]
-            sizes = [float(abs(t.data).max()) for t in others if t.data is not None]
-            only_flips = node.op in (kinds.ADD, kinds.SUBTRACT, kinds.MULTIPLY) and sizes == [1]
-            picks = node.op in kinds.MOVES and node.inputs[0] is source
-            if only_flips or picks or node.op in ("Cast", "Concat"):
+            sizes = [float(abs(t.data).max()) for t in others if t.is_constant]
+            only_flips = node.op in (ops.Add, ops.Subtract, ops.Multiply) and sizes == [1]
+            picks = node.op.moves and node.inputs[0] is source
+            if only_flips or picks or node.op in (ops.Cast, ops.Concat):
                 pending += [] if node.output in own else [node.output]
                 own.add(node.output)
-            elif node.op in (kinds.MULTIPLY, "MatMul") and others:
+            elif node.op in (ops.Multiply, ops.MatMul) and others:
                 is_masking = not sizes or (
                     others[0].size == 1 and sizes[0] >= _LEAST_MASKING_FACTOR
                 )
                 weights, counts = weights or is_masking, counts or not is_masking
-            elif node.op in kinds.COMPARISONS:
+            elif node.op.compares:
                 tests = True
-            elif node.op not in ("ReduceSum", "CumulativeSum"):
+            elif node.op not in (ops.ReduceSum, ops.CumulativeSum):
                 counts = True
     return weights or (tests and not counts)
 
 
 def _is_index(tensor: Tensor, consumers: Consumers) -> bool:
     """Whether it picks among a tensor's elements, so that a valid input is a small number."""
-    shifts = kinds.REARRANGEMENTS | {
-        kinds.ADD,
-        kinds.SUBTRACT,
-        kinds.MULTIPLY,
-        kinds.SELECT,
-        "Cast",
-    }
-    readers = _downstream(tensor, consumers, shifts)
-    derived = {tensor, *(node.output for node in readers if node.op in shifts)}
-    picks = any(node.op in kinds.INDEXED and node.inputs[1] in derived for node in readers)
-    return picks or any(each.limits for each in derived)
+    readers = _downstream(tensor, consumers, _shifts)
+    derived = {tensor, *(node.output for node in readers if _shifts(node.op))}
+    return any(node.index in derived for node in readers) or any(each.limits for each in derived)
+
+
+def _shifts(op: Operator) -> bool:
+    return op.rearranges or op.adds or op in (ops.Multiply, ops.Select, ops.Cast)
 
 
 def nears_32_bits(seen: Sequence[torch.Tensor]) -> bool:
@@ -121,25 +120,17 @@ def accumulation(before: Tensor, after: Tensor, nodes: Sequence[Node]) -> list[N
     """The nodes through which state adds to itself, or none if it is replaced or soon fades."""
     gains, grows = {before: 1.0}, set[Tensor]()
     for node in nodes:
-        carried = [t for t in kinds.data_operands(node) if t in gains]
+        op, carried = node.op, [t for t in node.data_operands if t in gains]
         if not carried or node.output.dtype != FLOAT:
             continue
         gain = max(gains[tensor] for tensor in carried)
-        if node.op == kinds.MULTIPLY and node.inputs[1].data is not None:
+        if node.op is ops.Multiply and node.inputs[1].is_constant:
             gain *= float(abs(node.inputs[1].data).max())
-        elif node.op not in _KEEP_STATE:
+        elif not (op.moves or op.picks or op.clamps or op.adds or op.converts):
             continue
         gains[node.output] = gain
-        if node.op in (kinds.ADD, kinds.SUBTRACT, kinds.MULTIPLY) or not grows.isdisjoint(carried):
+        if node.op in (ops.Add, ops.Subtract, ops.Multiply) or not grows.isdisjoint(carried):
             grows.add(node.output)
     if after not in grows or gains[after] < _LEAST_LASTING_GAIN:
         return []
-    needed, path = {after}, []
-    for node in reversed(nodes):
-        if node.output in needed and node.output in gains:
-            needed.update(node.inputs)
-            path.append(node)
-    return path
-
-
-_KEEP_STATE = kinds.MOVES | kinds.PICKS | kinds.CLAMPS | {kinds.ADD, kinds.SUBTRACT, "Cast"}
+    return Graph(nodes=[node for node in nodes if node.output in gains]).needed_for([after])

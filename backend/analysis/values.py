@@ -10,18 +10,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from hexport.backend.analysis import bounds
-from hexport.backend.analysis.bounds import ANY, Bounds
-from hexport.backend.analysis.cost import multiplications
-from hexport.backend.ir import kinds
+from hexport.backend.ir import ops
+from hexport.backend.ir.bounds import ANY, FLAG, Bounds
 from hexport.backend.ir.graph import BOOL, FLOAT, HALF_MAX, INT, Graph, Node, Tensor
 
 EXACT_INTEGERS = 2048
 """fp16 holds every whole number up to this."""
 MASKED = -9e3
 """A score at or below this is masked, where a softmax follows."""
-OPAQUE = "Opaque"
-"""The operator of a node that has no lowering. `pointwise` is its parameter."""
 
 _LARGEST_SCANNED = 2**22
 _NARROWEST_LAYER = 8
@@ -67,16 +63,27 @@ def _fits_exactly(known: Bounds) -> bool:
     return known.size <= EXACT_INTEGERS * known.grain
 
 
+def result_bounds(node: Node, operands: list[Bounds]) -> list[Bounds]:
+    if node.output.dtype == BOOL:
+        return [FLAG] * len(node.outputs)
+    first = node.op.bounds(node, *operands)
+    if node.output.limits:
+        first = first.within(*node.output.limits)
+    if node.output.dtype.kind != "f":
+        first = first._replace(grain=max(first.grain, 1))
+    return [first, *(ops.positions(node) if node.op.ranks else ANY for _ in node.outputs[1:])]
+
+
 def is_narrow_layer(node: Node) -> bool:
     """A layer of so few inputs that it is only arithmetic, such as positions times frequencies."""
-    return 0 < multiplications(node) <= _NARROWEST_LAYER * node.output.size
+    return 0 < node.multiplications <= _NARROWEST_LAYER * node.output.size
 
 
 def before_layers(graph: Graph, later: Iterable[Tensor] = ()) -> set[Tensor]:
     """The tensors that a layer depends on. `later` are outputs that another graph's layer reads."""
     feeding = set(later)
-    for node in reversed(graph.nodes):
-        if node.op in kinds.LAYERS or not feeding.isdisjoint(node.outputs):
+    for node in reversed(graph.steps):
+        if node.op.is_layer or not feeding.isdisjoint(node.outputs):
             feeding.update(node.inputs)
     return feeding
 
@@ -85,14 +92,14 @@ def _mask_builders(graph: Graph) -> tuple[set[Tensor], set[Tensor]]:
     """What leads to a softmax, and of that what is added to the scores of attention."""
     scores: set[Tensor] = set()
     for node in graph.nodes:
-        carries = node.op in kinds.MASK_CARRIERS or node.op in ("Tanh", kinds.DIVIDE)
-        if node.op == "MatMul" or (carries and not scores.isdisjoint(node.inputs)):
+        carries = node.op.carries_mask or node.op in (ops.Tanh, ops.Divide)
+        if node.op is ops.MatMul or (carries and not scores.isdisjoint(node.inputs)):
             scores.add(node.output)
     to_softmax, added = set[Tensor](), set[Tensor]()
     for node in reversed(graph.nodes):
-        if node.op == "Softmax" or (node.op in kinds.MASK_CARRIERS and node.output in to_softmax):
+        if node.op is ops.Softmax or (node.op.carries_mask and node.output in to_softmax):
             to_softmax.update(node.inputs)
-            if node.output in added or (node.op == kinds.ADD and node.output in scores):
+            if node.output in added or (node.op is ops.Add and node.output in scores):
                 added.update(set(node.inputs) - scores)
     return to_softmax, added
 
@@ -102,13 +109,13 @@ class Values(dict[Tensor, Facts]):
 
     def __init__(self, graph: Graph, given: Mapping[Tensor, Facts]) -> None:
         super().__init__()
-        self.graph = graph
+        self.graph = graph = graph.spelled_out()
         self.to_softmax, self._added_to_scores = _mask_builders(graph)
         self.before_layers = before_layers(graph)
         for tensor in graph.inputs:
             self[tensor] = self._marked(tensor, given.get(tensor, Facts()))
         for node in graph.nodes:
-            found = bounds.of_results(node, self._operands(node))
+            found = result_bounds(node, self._operands(node))
             for tensor, known in zip(node.outputs, found, strict=True):
                 facts = Facts(known, self._traits(node, tensor, known))
                 if extra := given.get(tensor):
@@ -118,8 +125,8 @@ class Values(dict[Tensor, Facts]):
                 self[tensor] = self._marked(tensor, facts)
 
     def __missing__(self, constant: Tensor) -> Facts:
-        data, facts = constant.data, Facts()
-        if data is not None and 0 < data.size <= _LARGEST_SCANNED and not np.isnan(data).any():
+        facts, is_scanned = Facts(), constant.is_constant and 0 < constant.size <= _LARGEST_SCANNED
+        if is_scanned and not np.isnan(data := constant.data).any():
             known = Bounds.of(data)
             is_huge = constant.dtype == FLOAT and known.size > HALF_MAX
             is_mask = (
@@ -136,18 +143,18 @@ class Values(dict[Tensor, Facts]):
         traits = facts.traits
         if tensor.dtype == FLOAT and not _fits_exactly(facts.bounds):
             traits |= Trait.ROUNDED
-        if tensor in self._added_to_scores and tensor.dtype.kind == "f" and tensor.data is None:
+        if tensor in self._added_to_scores and tensor.dtype.kind == "f" and not tensor.is_constant:
             traits |= Trait.MASK
         elif tensor not in self.to_softmax and not tensor.name:
             traits &= ~Trait.MASK
         return Facts(facts.bounds, traits)
 
     def _operands(self, node: Node) -> list[Bounds]:
-        if node.op in kinds.CHANNEL_AXES:
+        if node.op.weight_axes:
             # Bounds through a wide layer are too loose to be worth reading its weights for.
             return [self[node.inputs[0]].bounds if is_narrow_layer(node) else ANY]
-        is_table = node.op == "Gather" and node.inputs[0].data is not None
-        if node.op in kinds.NORMS or (
+        is_table = node.op is ops.Gather and node.inputs[0].is_constant
+        if node.op.normalizes or (
             is_table
             and node.inputs[0].shape[-1] > 1 < len(node.inputs[0].shape)
             and node.output.dtype == FLOAT
@@ -157,11 +164,11 @@ class Values(dict[Tensor, Facts]):
 
     def is_signal(self, tensor: Tensor) -> bool:
         """Whether an example is a fair guide to its size."""
-        return tensor.data is None and not self[tensor].has(Trait.COUNTED)
+        return not tensor.is_constant and not self[tensor].has(Trait.COUNTED)
 
     def _inherited(self, node: Node) -> Trait:
         traits = Trait.NONE
-        operands = kinds.data_operands(node)
+        operands = node.data_operands
         for tensor in operands:
             traits |= self[tensor].traits
         if not any(map(self.is_signal, operands)):
@@ -170,62 +177,67 @@ class Values(dict[Tensor, Facts]):
         largest = max((self[tensor].bounds.size for tensor in counts), default=0)
         if largest > 1:
             traits |= Trait.POSITION
-        only_divides = node.op == kinds.DIVIDE and self.is_signal(operands[0])
+        only_divides = node.op is ops.Divide and self.is_signal(operands[0])
         if largest <= EXACT_INTEGERS or only_divides or self.must_fit_anyway(node):
             traits &= ~(Trait.COUNTED | Trait.TOTAL)
         return traits
 
     def must_fit_anyway(self, node: Node) -> bool:
         """Whether it only joins its operands to a signal, on their way into a layer."""
-        joins = node.op in kinds.PICKS or node.op in (kinds.ADD, kinds.SUBTRACT)
-        meets_signal = any(map(self.is_signal, kinds.data_operands(node)))
+        joins = node.op.picks or node.op.adds
+        meets_signal = any(map(self.is_signal, node.data_operands))
         return joins and meets_signal and node.output in self.before_layers
 
     def _traits(self, node: Node, result: Tensor, known: Bounds) -> Trait:
         first = node.inputs[0] if node.inputs else result
-        if result.dtype == BOOL or (node.op in kinds.RANKINGS and result.dtype == INT):
+        if result.dtype == BOOL or (node.op.ranks and result.dtype == INT):
             return Trait.COUNTED
-        if node.op == "Gather" and first.data is not None:
+        if node.op is ops.Gather and first.is_constant:
             is_list = first.size == first.shape[node.params["axis"]]
             return (
                 Trait.COUNTED if result.dtype == INT else Trait.POSITION if is_list else Trait.NONE
             )
-        if node.op == OPAQUE and not node.params["pointwise"]:
+        if node.op is ops.Opaque and not node.params["pointwise"]:
             return Trait.NONE if result.dtype == FLOAT else Trait.COUNTED
-        if node.op in kinds.LAYERS:
+        if node.op.is_layer:
             return self._through_layer(node)
-        if node.op not in kinds.ARITHMETIC and node.op != OPAQUE:
+        if not node.op.is_arithmetic and node.op is not ops.Opaque:
             return Trait.NONE
         traits = self._inherited(node)
-        if node.op == kinds.MULTIPLY and self._spreads_an_input(node):
+        if node.op is ops.Multiply and self._spreads_an_input(node):
             traits |= Trait.POSITION
-        if node.op in kinds.PERIODIC:
+        if node.op.periodic:
             traits &= ~Trait.POSITION
-        if node.op in kinds.STEPS or result.dtype != FLOAT:
+        if node.op.rounds or result.dtype != FLOAT:
             traits &= ~Trait.ROUNDED
-        if node.op not in kinds.MASK_CARRIERS or node.op in kinds.SWALLOW_MASKS:
+        if not node.op.carries_mask or node.op.swallows_mask:
             traits &= ~(Trait.HUGE | Trait.MASK)
         if result.dtype == FLOAT or known.size < 2**31:
             traits &= ~Trait.WIDE
-        if node.op in ("ElementWiseLog", "ElementWiseExp"):
+        if node.op in (ops.Log, ops.Exp):
             traits &= ~Trait.SPECTRUM
         return traits
 
     def _spreads_an_input(self, node: Node) -> bool:
         """Each of an input's values meets a list of constants: a time, and its frequencies."""
         x, *others = node.inputs
-        is_constant = all(other.data is not None for other in others)
-        is_outer = multiplications(node) == node.output.size or node.op == kinds.MULTIPLY
+        is_constant = all(other.is_constant for other in others)
+        is_outer = node.multiplications == node.output.size or node.op is ops.Multiply
         return is_constant and is_outer and x.size < node.output.size and self[x].has(Trait.GIVEN)
 
     def _through_layer(self, node: Node) -> Trait:
         traits = Trait.NONE
-        for operand in (self[tensor] for tensor in node.inputs if tensor.data is None):
+        for operand in map(self.__getitem__, node.computed):
             if is_narrow_layer(node) and operand.has(Trait.POSITION | Trait.COUNTED):
                 traits |= Trait.POSITION if operand.bounds.size > 1 else Trait.NONE
-            weights = node.inputs[1].data
-            if operand.has(Trait.SPECTRUM) and weights is not None and node.op not in kinds.NORMS:
-                traits |= Trait.SPECTRUM if weights.min() >= 0 else Trait.NONE  # A filter bank.
-        if node.op in kinds.CHANNEL_AXES and self._spreads_an_input(node):
+            if (
+                operand.has(Trait.SPECTRUM)
+                and node.inputs[1].is_constant
+                and not node.op.normalizes
+            ):
+                traits |= (
+                    Trait.SPECTRUM if node.inputs[1].data.min() >= 0 else Trait.NONE
+                )  # Filters.
+        if node.op.weight_axes and self._spreads_an_input(node):
             traits |= Trait.POSITION
         return traits

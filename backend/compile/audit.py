@@ -11,14 +11,12 @@ from collections.abc import Hashable, Iterator, Sequence
 import torch
 
 from hexport.backend.analysis.accuracy import sqnr
-from hexport.backend.analysis.cost import multiplications
 from hexport.backend.compile import bisection, forms, probes, process
-from hexport.backend.compile.simulation import Simulator, run_on_reals
-from hexport.backend.errors import QnnError, RefusedError
+from hexport.backend.compile.emulation import emulate
+from hexport.backend.compile.simulation import simulate
+from hexport.backend.errors import QnnError
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import interpreter
-from hexport.backend.ir.graph import Graph, Node
-from hexport.backend.ir.kinds import CHANNEL_AXES, DISCONTINUOUS
+from hexport.backend.ir.graph import FLOAT, Graph, Node, Refusals
 from hexport.backend.qnn import worker
 from hexport.backend.qnn.compiler import Compiled
 from hexport.backend.qnn.library import is_emulated, library_folder
@@ -53,14 +51,12 @@ def _fault_in(probe: Graph, options: Options) -> str | None:
 def _uncleared(graph: Graph) -> Iterator[tuple[Node, Graph]]:
     producers, cleared = graph.producers(), forms.cleared(process.version())
     for node in graph.nodes:
-        if node.op in interpreter.KERNELS and not forms.forms_of(node, producers) <= cleared:
+        if node.op.is_defined and not forms.forms_of(node, producers) <= cleared:
             yield node, probes.probe_of(node, producers)
 
 
-def check_forms(graph: Graph, options: Options) -> None:
-    """Raise RefusedError for every node that is wrong though what feeds it is right."""
-    if not is_emulated():
-        return
+def _check_forms(graph: Graph, options: Options) -> Refusals:
+    """Every node that is wrong though what feeds it is right."""
     faults = _faults(library_folder(), options.target, options.dlbc)
     reasons, spoiled = dict[str, str](), set[str]()
     for node, probe in _uncleared(graph):
@@ -71,17 +67,16 @@ def check_forms(graph: Graph, options: Options) -> None:
         if fault := faults[key]:
             reasons |= graph.blame([node], _reason(node, fault))
             spoiled.add(node.origin)
-    if reasons:
-        raise RefusedError(reasons)
+    return reasons
 
 
 def is_small(graph: Graph) -> bool:
     """Whether it can be run whole on the emulator in a moment."""
     work = graph.weight_bytes
-    for node in graph.nodes:
-        counted = node.inputs[1] if node.op in CHANNEL_AXES else node.output
-        work += multiplications(node) + counted.size * _WORK_PER_ELEMENT
-    known = all(node.op in interpreter.KERNELS for node in graph.nodes)
+    for node in graph.steps:
+        counted = node.inputs[1] if node.op.weight_axes else node.output
+        work += node.multiplications + counted.size * _WORK_PER_ELEMENT
+    known = all(node.op.is_defined for node in graph.nodes)
     return is_emulated() and known and work <= _SMALL_GRAPH
 
 
@@ -90,11 +85,11 @@ def _agreement(
 ) -> float:
     """In dB, between the emulator and what the graph should give."""
     try:
-        inputs, found = run_on_reals(graph, compiled, name, examples)
+        found = emulate(graph, compiled, name, examples)
     except QnnError:
         return -math.inf
     worst = math.inf
-    for expected, actual in zip(Simulator(graph)(inputs), found, strict=True):
+    for expected, actual in zip(simulate(graph, examples), found, strict=True):
         # Where fp16 ends, or a result is next to nothing, the two may differ with no fault.
         compared = expected.float().abs() < 6e4
         expected, actual = expected[compared].float(), actual[compared].float()
@@ -103,13 +98,13 @@ def _agreement(
     return worst
 
 
-def check_whole(
+def _check_whole(
     graph: Graph,
     options: Options,
     examples: Sequence[torch.Tensor],
     built: tuple[Compiled, str] | None,
-) -> None:
-    """Raise RefusedError for the first node that is plainly wrong though its inputs are right.
+) -> Refusals:
+    """The first node that is plainly wrong though its inputs are right.
 
     Errors that grow slowly are only rounding. `built` is the graph's binary and its name there.
     """
@@ -125,7 +120,7 @@ def check_whole(
 
     good, bad, before = 0, len(graph.nodes), math.inf
     if (_agreement(graph, *built, examples) if built else agreement_after(bad)) >= _WRONG_DB:
-        return
+        return {}
     while bad - good > 1:
         middle = (good + bad) // 2
         if (found := agreement_after(middle)) >= _WRONG_DB:
@@ -134,9 +129,20 @@ def check_whole(
             bad = middle
     worker.stop()
     node = graph.nodes[good]
-    amplifies = node.op in DISCONTINUOUS and any(
-        t.dtype.kind == "f" or t.encoding for t in node.inputs
+    if before < _AGREES_DB or (node.op.discontinuous and any(t.kind == FLOAT for t in node.inputs)):
+        return {}
+    return graph.blame(bisection.alike(graph, node), _reason(node, "gives wrong values"))
+
+
+def check(
+    graph: Graph,
+    options: Options,
+    examples: Sequence[torch.Tensor] | None,
+    built: tuple[Compiled, str] | None,
+) -> Refusals:
+    refusals = _check_forms(graph, options) if is_emulated() else {}
+    return (
+        _check_whole(graph, options, examples, built)
+        if examples and not refusals and is_small(graph)
+        else refusals
     )
-    if before >= _AGREES_DB and not amplifies:
-        reason = _reason(node, "gives wrong values")
-        raise RefusedError(graph.blame(bisection.alike(graph, node), reason))

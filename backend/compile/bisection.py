@@ -5,9 +5,10 @@ import functools
 from collections.abc import Iterable
 
 from hexport.backend.compile.process import compile_graphs, has_fp16, signature
-from hexport.backend.errors import QnnError, RefusedError
+from hexport.backend.errors import QnnError
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir.graph import FLOAT, Graph, Node, Tensor
+from hexport.backend.ir import ops
+from hexport.backend.ir.graph import FLOAT, Graph, Node, Refusals, Tensor
 
 
 def prefix(graph: Graph, count: int) -> Graph:
@@ -25,8 +26,8 @@ def alike(graph: Graph, guilty: Node) -> Iterable[Node]:
     return (node for node in graph.nodes if node.op == guilty.op and signature(node) == wanted)
 
 
-def blame_failure(graph: Graph, options: Options) -> None:
-    """Raise RefusedError for the first node that the compiler cannot get past."""
+def blame_failure(graph: Graph, options: Options) -> Refusals:
+    """The first node that the compiler cannot get past."""
 
     @functools.cache
     def failure(count: int) -> QnnError | None:
@@ -39,11 +40,11 @@ def blame_failure(graph: Graph, options: Options) -> None:
     source, copy = Tensor((1,), FLOAT, name="input_0"), Tensor((1,), FLOAT, name="output_0")
     if has_fp16(options.target):  # If nothing compiles, the library is at fault and not a node.
         compile_graphs(
-            {"forward": Graph([source], [copy], [Node("Reshape", [source], [copy])])}, options
+            {"forward": Graph([source], [copy], [Node(ops.Reshape, [source], [copy])])}, options
         )
     counts = range(1, len(graph.nodes) + 1)
     index = bisect.bisect_left(counts, True, key=lambda count: failure(count) is not None)
-    if index < len(counts):
-        guilty = graph.nodes[index]
-        reason = f"Qualcomm's compiler failed on its {guilty.op}: {failure(index + 1)}"
-        raise RefusedError(graph.blame(alike(graph, guilty), reason))
+    if index == len(counts):
+        return {}
+    reason = f"Qualcomm's compiler failed on its {graph.nodes[index].op}: {failure(index + 1)}"
+    return graph.blame(alike(graph, graph.nodes[index]), reason)

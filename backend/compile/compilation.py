@@ -1,120 +1,110 @@
-"""Takes the IR the rest of the way to a context binary, and falls back when that fails."""
+"""Takes partitions the rest of the way to a context binary."""
 
+import itertools
 import math
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-import torch
-
+from hexport.backend import passes
 from hexport.backend.compile import audit, bisection, process, stored_types
-from hexport.backend.errors import QnnError, RefusedError
+from hexport.backend.errors import QnnError
+from hexport.backend.execution import Partition
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir.graph import Graph
-from hexport.backend.passes import Tuning, alternatives, legalize
-from hexport.backend.qnn.compiler import Compiled
+from hexport.backend.ir import ops
+from hexport.backend.ir.graph import Graph, Refusals
+from hexport.backend.passes import attention, stem, tiling
+from hexport.backend.passes.engine import Choices
 
-Examples = Mapping[str, Sequence[torch.Tensor] | None]
-
-
-@dataclass(frozen=True)
-class Build:
-    finished: dict[str, Graph]
-    compiled: Compiled
-    setbacks: tuple[str, ...] = ()
-    """What had to be given up on the way, and why."""
+_UNTUNED = "The rewrites for speed were left out, since with them "
+_TILE_HEIGHTS = 8, 16, 32
 
 
-def finish(graph: Graph, options: Options, tuning: Tuning | None) -> Graph:
+def without(choices: Choices, *names: str) -> Choices:
+    return replace(choices, skipped=choices.skipped.union(names))
+
+
+def finish(graph: Graph, options: Options, choices: Choices) -> Graph:
     """The graph as QNN is to receive it. The one given is left as it is."""
     graph = graph.copy()
-    if tuning:
-        tuning.apply(graph)
-    legalize(graph)
-    return stored_types.assign(graph, process.validator(options.target))
+    passes.run(passes.Stage.FINISH, graph, choices)
+    finished = stored_types.assign(graph, process.validator(options.target))
+    if not finished.refusals:
+        passes.show("assigning stored types", finished, choices)
+    return finished
 
 
-def cost(graph: Graph, options: Options, tuning: Tuning | None) -> tuple[float, float]:
+def cost(graph: Graph, options: Options, choices: Choices) -> tuple[float, float]:
     """Uncosted operators, then cycles, to choose between forms. One that fails comes last."""
     try:
-        found = process.estimate(finish(graph, options, tuning), options)
-    except (RefusedError, QnnError):
+        finished = finish(graph, options, replace(choices, printing=False))
+        found = None if finished.refusals else process.estimate(finished, options)
+    except QnnError:
         found = None
     return (found.uncosted_ops, found.cycles) if found else (math.inf, math.inf)
 
 
-def _best_tuning(graph: Graph, options: Options) -> Tuning | None:
-    if not options.rewrites:
-        return None
-    if not options.tune:
-        return Tuning()
-    return min([*alternatives(graph), None], key=lambda tuning: cost(graph, options, tuning))
-
-
-def _attempt(
-    graphs: dict[str, Graph],
-    tunings: Sequence[Tuning | None],
-    options: Options,
-    examples: Examples,
-    cache: process.Cache | None,
-) -> Build:
-    finished = {}
-    for (name, graph), tuning in zip(graphs.items(), tunings, strict=True):
-        with RefusedError.within(name):
-            finished[name] = finish(graph, options, tuning)
-    try:
-        compiled = process.compile_graphs(finished, options, cache)
-    except QnnError:
-        for name, graph in finished.items() if not any(tunings) else ():
-            with RefusedError.within(name):
-                bisection.blame_failure(graph, options)
-        raise
-    loads_here = len(graphs) == 1 or not options.share_weights
-    for name, graph in finished.items():
-        with RefusedError.within(name):
-            audit.check_forms(graph, options)
-            if (given := examples.get(name)) and audit.is_small(graph):
-                audit.check_whole(graph, options, given, (compiled, name) if loads_here else None)
-    return Build(finished, compiled)
-
-
-def _despite(setback: str, built: Build) -> Build:
-    warnings.warn(setback, stacklevel=2)
-    return replace(built, setbacks=(setback, *built.setbacks))
+def _alternatives(graph: Graph, choices: Choices) -> Iterator[Choices]:
+    """The choices that can make a difference to this graph, the default first."""
+    present = {node.op for node in graph.nodes}
+    needs = {
+        stem.fold_stride_into_depth.name: ops.Conv2d,
+        attention.split_heads.name: ops.Attention,
+    }
+    switches = [((), (name,)) for name, op in needs.items() if op in present]
+    for names in itertools.product(*switches):
+        yield (chosen := without(choices, *itertools.chain(*names)))
+        if not present.isdisjoint((ops.FullyConnected, ops.MatMul, ops.Attention)):
+            yield from (replace(chosen, tile_height=height) for height in _TILE_HEIGHTS)
+            yield without(chosen, tiling.tile_tokens.name)
 
 
 def build(
-    graphs: dict[str, Graph],
-    options: Options,
-    examples: Examples,
-    cache: process.Cache | None = None,
-) -> Build:
-    """Compile graphs into one context.
-
-    If that fails, it tries without tuning, and then with the guilty nodes in fp16. After that,
-    RefusedError names the nodes that must go to the CPU.
-    """
-    tunings, setback = [_best_tuning(graph, options) for graph in graphs.values()], ""
-    if any(tunings):
-        try:
-            return _attempt(graphs, tunings, options, examples, cache)
-        except (QnnError, RefusedError) as error:
-            setback = f"The rewrites for speed were left out, since with them {_first(error)}"
+    parts: Mapping[str, Partition], options: Options, choices: Choices
+) -> dict[str, Refusals]:
+    """Compile these methods' partitions into one context, or say what is refused in each."""
+    for part in parts.values():
+        part.is_tuned &= not choices.skipped >= passes.TUNING
+        chosen = choices if part.is_tuned else without(choices, *passes.TUNING)
+        if options.tune and part.is_tuned:
+            costs = {
+                each: cost(part.encoded, options, each)
+                for each in _alternatives(part.encoded, choices)
+            }
+            chosen = min(costs, key=costs.__getitem__)
+        part.finished, part.compiled = finish(part.encoded, options, chosen), None
+    graphs = {name: part.finished for name, part in parts.items()}
+    if any(graph.refusals for graph in graphs.values()):
+        return {name: graph.refusals for name, graph in graphs.items()}
     try:
-        built = _attempt(graphs, [None] * len(graphs), options, examples, cache)
-    except RefusedError as error:
-        graph = graphs[error.graph].copy()
-        guilty = [n for n in graph.nodes if n.origin in error.reasons and not n.needs_float]
-        if not any(node.output.encoding for node in guilty) or not process.has_fp16(options.target):
+        compiled = process.compile_graphs(graphs, options)
+    except QnnError as error:
+        failed = {name: {"the graph": str(error)} for name, part in parts.items() if part.is_tuned}
+        failed = failed or {name: bisection.blame_failure(g, options) for name, g in graphs.items()}
+        if not any(failed.values()):
             raise
-        for node in guilty:
-            node.needs_float = True
-        built = build(graphs | {error.graph: graph}, options, examples, cache)
-        return _despite(f"Some operators run in fp16, since on integers {_first(error)}", built)
-    return _despite(setback, built) if setback else built
+        return failed
+    refused = {}
+    for name, part in parts.items():
+        alone = (
+            (compiled, name) if len(parts) == 1 else None
+        )  # The emulator loads no shared weights.
+        refused[name] = audit.check(part.finished, options, part.examples, alone)
+        part.compiled = None if refused[name] else compiled
+    return refused
 
 
-def _first(error: QnnError | RefusedError) -> str:
-    if isinstance(error, QnnError):
-        return f"the compiler failed: {error}"
-    return "{} was refused: {}".format(*next(iter(error.reasons.items())))
+def concede(part: Partition, refusals: Refusals, has_fp16: bool) -> bool:
+    """Give up the tuning, or else integers for the refused nodes. False if neither is left."""
+    why = "{} was refused: {}".format(*next(iter(refusals.items())))
+    guilty = [n for n in part.encoded.steps if n.origin in refusals and not n.needs_float]
+    if part.is_tuned:
+        part.is_tuned = False
+        part.setbacks.append(_UNTUNED + why)
+        return True
+    if not has_fp16 or not any(node.output.encoding for node in guilty):
+        return False
+    for node in guilty:
+        node.needs_float = True
+    part.is_tuned, part.setbacks = True, [s for s in part.setbacks if not s.startswith(_UNTUNED)]
+    part.setbacks.append(f"Some operators run in fp16, since on integers {why}")
+    return True

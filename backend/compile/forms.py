@@ -8,16 +8,9 @@ import functools
 from collections.abc import Iterator, Mapping
 from importlib import resources
 
+from hexport.backend.ir import ops
 from hexport.backend.ir.encoding import ChannelEncoding
 from hexport.backend.ir.graph import Node, Tensor
-from hexport.backend.ir.kinds import (
-    CHANNEL_AXES,
-    CONVERSIONS,
-    ELEMENTWISE,
-    FEW_CHANNELS,
-    REARRANGEMENTS,
-    SLIDING,
-)
 
 CLEARED = resources.files(__package__).joinpath("cleared_forms.txt")
 """QNN's version on the first line, then a form on each."""
@@ -37,11 +30,11 @@ def _type(tensor: Tensor) -> str:
     name = f"q{encoding.bits}" if encoding else f"{tensor.dtype.kind}{tensor.dtype.itemsize * 8}"
     if isinstance(encoding, ChannelEncoding):
         name += "c" if encoding.multipliers is None else "b"
-    return name if tensor.data is None else f"={name}"
+    return name if not tensor.is_constant else f"={name}"
 
 
 def _types(node: Node) -> str:
-    operands = node.inputs[:2] if node.op in CHANNEL_AXES else node.inputs
+    operands = node.inputs[:2] if node.op.weight_axes else node.inputs
     return f"{','.join(sorted(set(map(_type, operands))))}>{_type(node.output)}"
 
 
@@ -58,7 +51,7 @@ def _window(node: Node) -> Iterator[str]:
         "dilated": max(params.get("dilation", [1])) > 1,
         "grouped": params.get("group", 1) > 1,
         "uncounted": params.get("count_pad_for_edges") is False and any(map(any, pads)),
-        "shallow": x.shape[-1] <= FEW_CHANNELS,
+        "shallow": x.shape[-1] <= ops.FEW_CHANNELS,
         "one-channel": x.shape[-1] == 1,
         "one-step": any(
             steps == 1 < n for steps, n in zip(node.output.shape[1:], taps, strict=False)
@@ -71,10 +64,10 @@ def _parameters(node: Node) -> Iterator[str]:
     """Whole numbers and switches. Axes count from the last, and real numbers are left out."""
     x, result, params = node.inputs[0], node.output, node.params
     rank = len(x.shape)
-    if node.op in SLIDING or node.op == "TransposeConv2d":
+    if node.op.slides or node.op is ops.TransposeConv2d:
         yield from _window(node)
         return
-    if node.op in ("StridedSlice", "Pad", "Tile"):
+    if node.op in (ops.StridedSlice, ops.Pad, ops.Tile):
         changed = (axis for axis in range(rank) if x.shape[axis] != result.shape[axis])
         yield from (f"axis{axis - rank}" for axis in changed)
     yield from (
@@ -89,14 +82,14 @@ def _parameters(node: Node) -> Iterator[str]:
         "rank5": max(rank, len(result.shape)) > 4,
         "stepped": "ranges" in params and params["ranges"][:, 2].max() > 1,
         "repeated": len(set(node.inputs)) < len(node.inputs),
-        "broadcast": True in partial and node.op in ELEMENTWISE,
-        "new-depth": node.op == "Reshape" and x.shape[-1] != result.shape[-1],
+        "broadcast": True in partial and node.op.elementwise,
+        "new-depth": node.op is ops.Reshape and x.shape[-1] != result.shape[-1],
     }
     yield from (name for name, holds in traits.items() if holds)
 
 
 def _size(node: Node) -> str:
-    computed = (t for t in (*node.inputs, *node.outputs) if t.data is None)
+    computed = (t for t in (*node.inputs, *node.outputs) if not t.is_constant)
     largest = max(tensor.size * tensor.dtype.itemsize for tensor in computed)
     return next((name for name, limit in _SIZES.items() if largest < limit), "large")
 
@@ -105,17 +98,17 @@ def _feeder(tensor: Tensor, producers: Mapping[Tensor, Node]) -> str:
     node = producers.get(tensor)
     if node is None:
         return "input"
-    if node.op == "Reshape" or (node.op in CONVERSIONS and node.inputs[0] not in producers):
+    if node.op is ops.Reshape or (node.op.converts and node.inputs[0] not in producers):
         return _feeder(node.inputs[0], producers)
-    if node.op in CHANNEL_AXES or node.op == "MatMul":
+    if node.op.weight_axes or node.op is ops.MatMul:
         return "layer"
-    if node.op in ("Concat", "Pad", "Tile"):
+    if node.op.joins:
         return "join"
-    return "move" if node.op in REARRANGEMENTS else "arithmetic"
+    return "move" if node.op.rearranges else "arithmetic"
 
 
 def forms_of(node: Node, producers: Mapping[Tensor, Node]) -> set[str]:
     """One for each kind of node that feeds it."""
     own = f"{node.op} {_types(node)} ({' '.join(_parameters(node))}) {_size(node)}"
-    feeders = {_feeder(t, producers) for t in node.inputs if t.data is None} or {"input"}
+    feeders = {_feeder(t, producers) for t in node.computed} or {"input"}
     return {f"{own} after {feeder}" for feeder in feeders}

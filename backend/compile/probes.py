@@ -7,30 +7,18 @@ from graphlib import TopologicalSorter
 import numpy as np
 import torch
 
-from hexport.backend.analysis.cost import multiplications
-from hexport.backend.compile import process, weights
-from hexport.backend.compile.simulation import Simulator, run_on_reals
+from hexport.backend.compile import process
+from hexport.backend.compile.emulation import emulate
+from hexport.backend.compile.simulation import as_held_by, rounding_step, simulate
 from hexport.backend.errors import QnnError
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import interpreter
+from hexport.backend.ir import interpreter, ops, weights
 from hexport.backend.ir.encoding import ChannelEncoding, Encoding
-from hexport.backend.ir.graph import BOOL, FLOAT, HALF, Graph, Node, Tensor
-from hexport.backend.ir.kinds import (
-    CHANNEL_AXES,
-    CLAMPS,
-    DISCONTINUOUS,
-    DIVIDE,
-    INDEXED,
-    PICKS,
-    RANKINGS,
-    REARRANGEMENTS,
-)
+from hexport.backend.ir.graph import BOOL, FLOAT, Graph, Node, Tensor
 
 _MOST_MOVES = 4
 _STAND_IN_CHANNELS = _BLOCK = 32
-_POINTWISE = {2: "FullyConnected", 4: "Conv2d", 5: "Conv3d"}
-_CAN_FEED = interpreter.KERNELS.keys() - DISCONTINUOUS
-_POSITIVE_ONLY = {f"ElementWise{name}" for name in "Divide Log Power Rsqrt SquareRoot".split()}
+_POINTWISE = {2: ops.FullyConnected, 4: ops.Conv2d, 5: ops.Conv3d}
 _SHARE_OF_PEAK, _STEPS, _LEAST_HALF_ERROR = 0.03, 3, 2e-3
 """An element that is further off than these is wrong."""
 
@@ -42,13 +30,14 @@ def _stand_in(layer: Node) -> Node:
     picks = np.random.default_rng(0).integers(_STAND_IN_CHANNELS, size=channels)
     matrix = np.eye(_STAND_IN_CHANNELS, dtype=FLOAT)[picks]
     real = matrix if rank == 2 else matrix.T.reshape(*[1] * (rank - 2), -1, channels)
-    weight, bias = Tensor.of(real.astype(HALF)), Tensor.of(np.zeros(channels, HALF))
+    weight_encoding = bias_encoding = None
     if isinstance(result.encoding, Encoding):
-        unit = ChannelEncoding(8, np.full(channels, 1 / 64, FLOAT), CHANNEL_AXES[op][1])
-        weight = Tensor.of(unit.quantize(real), unit)
-        bias = Tensor.of(
-            np.zeros(channels, np.int32), weights.bias_encoding(unit, result.encoding.scale)
+        weight_encoding = ChannelEncoding(
+            8, np.full(channels, 1 / 64, FLOAT), 0 if rank == 2 else rank - 1
         )
+        bias_encoding = weights.bias_encoding(weight_encoding, result.encoding.scale)
+    weight = weights.stored_as(weights.constant(real), weight_encoding)
+    bias = weights.stored_as(weights.constant(np.zeros(channels, FLOAT)), bias_encoding)
     params = {"stride": [1] * (rank - 2), "pad_amount": [[0, 0]] * (rank - 2)} if rank > 2 else {}
     source = replace(result, shape=(*result.shape[:-1], _STAND_IN_CHANNELS))
     return Node(op, [source, weight, bias], [result], params, layer.origin)
@@ -57,14 +46,19 @@ def _stand_in(layer: Node) -> Node:
 def _feeders(node: Node, producers: Mapping[Tensor, Node], moves: int) -> list[Node]:
     """What computes the node's inputs, and what only moves them from there to here."""
     found = []
-    for position, tensor in enumerate(node.inputs):
-        feeder, is_index = producers.get(tensor), node.op in INDEXED and position == 1
+    for tensor in node.inputs:
+        feeder = producers.get(tensor)
         # A rounding before a discontinuous feeder would pass for a fault after it.
-        if not feeder or is_index or feeder.op not in _CAN_FEED:
+        if (
+            not feeder
+            or tensor is node.index
+            or feeder.op.discontinuous
+            or not feeder.op.is_defined
+        ):
             continue
-        if feeder.op in REARRANGEMENTS and moves:
+        if feeder.op.rearranges and moves:
             found += _feeders(feeder, producers, moves - 1)
-        is_costly = multiplications(feeder) > _STAND_IN_CHANNELS * tensor.size
+        is_costly = feeder.multiplications > _STAND_IN_CHANNELS * tensor.size
         found.append(_stand_in(feeder) if is_costly and len(tensor.shape) in _POINTWISE else feeder)
     return found
 
@@ -76,7 +70,7 @@ def probe_of(node: Node, producers: Mapping[Tensor, Node]) -> Graph:
     }
     needs = {each: [made[t] for t in each.inputs if t in made] for each in made.values()}
     nodes = list(TopologicalSorter(needs).static_order())
-    given = dict.fromkeys(t for n in nodes for t in n.inputs if t.data is None and t not in made)
+    given = dict.fromkeys(t for n in nodes for t in n.inputs if not t.is_constant and t not in made)
     probe = Graph(list(given), node.outputs, nodes).copy()
     for tensor in probe.tensors():
         tensor.name = ""
@@ -90,7 +84,7 @@ def key(probe: Graph) -> Hashable:
 
     def aligned(node: Node) -> Node:
         """Of where a slice starts, only its place in HTP's blocks can matter."""
-        if node.op != "StridedSlice":
+        if node.op is not ops.StridedSlice:
             return node
         return replace(node, params={"at": (node.params["ranges"] % [_BLOCK, 1, _BLOCK]).tolist()})
 
@@ -100,7 +94,7 @@ def key(probe: Graph) -> Hashable:
 def _indices(node: Node, random: torch.Generator) -> torch.Tensor:
     """Within the tensor, and distinct where they write."""
     (x, index, *_), axis = node.inputs, int(node.params.get("axis", 0))
-    if node.op.startswith("Gather"):
+    if node.op.moves:
         return torch.randint(x.shape[axis], index.shape, generator=random)
     shape = [*index.shape[:axis], x.shape[axis], *index.shape[axis + 1 :]]
     order = torch.rand(shape, generator=random).argsort(axis)
@@ -110,9 +104,9 @@ def _indices(node: Node, random: torch.Generator) -> torch.Tensor:
 def noise(graph: Graph) -> list[torch.Tensor]:
     """Inputs, in real numbers, on which the graph's operators are defined."""
     random, inputs = torch.Generator().manual_seed(0), []
-    indexing = {node.inputs[1]: node for node in graph.nodes if node.op in INDEXED}
-    is_positive = any(node.op in _POSITIVE_ONLY for node in graph.nodes)
-    holds_flags = any(node.op == "Cast" and node.output.dtype == BOOL for node in graph.nodes)
+    indexing = {node.index: node for node in graph.nodes}
+    is_positive = any(node.op.needs_positive for node in graph.nodes)
+    holds_flags = any(node.op is ops.Cast and node.output.dtype == BOOL for node in graph.nodes)
     for tensor in graph.inputs:
         x = torch.randn(tensor.shape, generator=random)
         if tensor in indexing:
@@ -127,7 +121,7 @@ def noise(graph: Graph) -> list[torch.Tensor]:
             x = (x.abs() * 8 + 1).int()
         elif is_positive:
             x = x.abs() + 0.25
-        inputs.append(x)
+        inputs.append(as_held_by(tensor, x))
     return inputs
 
 
@@ -143,12 +137,12 @@ def _wrong(node: Node, expected: list[torch.Tensor], found: list[torch.Tensor]) 
             held = wanted.abs() < 6e4  # Where fp16 ends, the two may differ with no fault.
             wanted, actual = wanted.where(held, 0), actual.where(held, 0)
             peak = wanted.abs().max().item()
-            steps = max(map(_step, node.inputs)) if node.op in PICKS else 0
+            steps = max(map(_step, node.inputs)) if node.op.picks else 0
             allowed = _SHARE_OF_PEAK * peak + (
                 _STEPS * max(_step(tensor), steps) or _LEAST_HALF_ERROR
             )
         else:  # The lowerings make up for how HTP rounds in these two.
-            allowed = float(node.op in (DIVIDE, "Cast") and tensor.dtype != BOOL)
+            allowed = float(node.op in (ops.Divide, ops.Cast) and tensor.dtype != BOOL)
         flags.append(~((actual.double() - wanted.double()).abs() <= allowed).flatten())
     return torch.cat(flags)
 
@@ -159,7 +153,7 @@ def _tied(
     """Where two rankings point at values that are a rounding apart."""
     *feeders, ranking = probe.nodes
     ranked, axis = ranking.inputs[0], ranking.params.get("axis", -1)
-    (x,) = Simulator(Graph(probe.inputs, [ranked], feeders))(inputs)
+    (x,) = simulate(Graph(probe.inputs, [ranked], feeders), inputs)
     shape = list(x.shape)
     shape[axis] = -1
     wanted, actual = (
@@ -172,7 +166,7 @@ def _tied(
 
 def _shaken(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """The simulation with the last node's operands off by a rounding, as HTP's own may be."""
-    simulator, random = Simulator(probe), torch.Generator().manual_seed(1)
+    random = torch.Generator().manual_seed(1)
 
     def shake(tensor: Tensor, x: torch.Tensor) -> torch.Tensor:
         if not x.is_floating_point():
@@ -181,22 +175,18 @@ def _shaken(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         return x + (torch.rand(x.shape, generator=random) * 2 - 1) * size
 
     def step(node: Node, values: list[torch.Tensor]) -> list[torch.Tensor]:
-        if node is simulator.graph.nodes[-1]:
+        if node is probe.nodes[-1]:
             values = list(map(shake, probe.nodes[-1].inputs, values))
-        return simulator.step(node, values)
+        return rounding_step(node, values)
 
-    return interpreter.run(simulator.graph, inputs, step)
+    return simulate(probe, inputs, step)
 
 
 def _unsaturated(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """The simulation with feeders that write straight into a later encoding, as fused ones do."""
-    simulator = Simulator(probe)
-    nodes = simulator.graph.nodes
-    final = {nodes[-1], *(node for node in nodes if node.op in ("Concat", "Convert"))}
-    return interpreter.run(
-        simulator.graph,
-        inputs,
-        lambda node, x: simulator.step(node, x) if node in final else interpreter.evaluate(node, x),
+    final = {probe.nodes[-1], *(n for n in probe.nodes if n.op in (ops.Concat, ops.Convert))}
+    return simulate(
+        probe, inputs, lambda n, x: (rounding_step if n in final else interpreter.evaluate)(n, x)
     )
 
 
@@ -211,18 +201,20 @@ def fault_in(probe: Graph, options: Options) -> str | None:
     except QnnError as error:
         raise Untestable(f"it does not compile alone: {error}") from None
     try:
-        inputs, found = run_on_reals(probe, compiled, "probe", noise(probe))
+        found = emulate(probe, compiled, "probe", inputs := noise(probe))
     except QnnError as error:
         return f"fails: {error}"
     try:
-        expected = Simulator(probe)(inputs)
+        expected = simulate(probe, inputs)
     except (RuntimeError, IndexError) as error:  # Made-up integers can be a zero divisor.
         raise Untestable(f"it is not defined on noise: {error}") from None
     node = probe.nodes[-1]
-    if node.op in RANKINGS:
+    if node.op.ranks:
         found[-1] = expected[-1].where(_tied(probe, inputs, expected[-1], found[-1]), found[-1])
     wrong = _wrong(node, expected, found)
-    if wrong.any() and any(each.op in ("Concat", "Convert", *CLAMPS) for each in probe.nodes):
+    if wrong.any() and any(
+        each.op.clamps or each.op in (ops.Concat, ops.Convert) for each in probe.nodes
+    ):
         wrong &= _wrong(node, _unsaturated(probe, inputs), found)
     count = int(wrong.sum())
     if not count or count <= 3 * _wrong(node, expected, _shaken(probe, inputs)).sum():

@@ -1,15 +1,14 @@
 """What Qualcomm's compiler is asked, in its own process: verdicts, binaries and estimates."""
 
 import functools
-import hashlib
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-
-import numpy as np
+from typing import Any
 
 from hexport.backend.compile.stored_types import Validator
 from hexport.backend.formats.specs import Options
+from hexport.backend.ir import ops
+from hexport.backend.ir.conversion import torch_dtype
 from hexport.backend.ir.encoding import Array, ChannelEncoding
 from hexport.backend.ir.graph import HALF, Graph, Node, Tensor
 from hexport.backend.qnn import compiler, context, worker
@@ -29,8 +28,8 @@ def signature(node: Node) -> Hashable:
         if isinstance(encoding, ChannelEncoding):
             detail: Hashable = encoding.bits, encoding.axis, encoding.multipliers is None
         else:
-            detail = encoding and (encoding.bits, encoding.zero_point == 2 ** (encoding.bits - 1))
-        return tensor.shape, tensor.dtype, tensor.data is None, detail
+            detail = encoding and (encoding.bits, encoding.is_symmetric)
+        return tensor.shape, tensor.dtype, not tensor.is_constant, detail
 
     tensors = [*node.inputs, *node.outputs]
     return node.op, repr(node.params), *map(kind, tensors), len({t.encoding for t in tensors})
@@ -50,15 +49,28 @@ def _verdicts(*library_and_soc: Hashable) -> dict[Hashable, str | None]:
     return {}
 
 
+def _take_constants(graph: Graph) -> dict[Tensor, Callable[[], Array]]:
+    """They are sent apart from the graph, so that only one at a time is derived and held here."""
+
+    def value(held: Callable[[], Any], tensor: Tensor) -> Array:
+        return held().to(torch_dtype(tensor.dtype)).contiguous().numpy()
+
+    taken: dict[Tensor, Callable[[], Array]] = {}
+    for tensor in graph.tensors():
+        if tensor.constant:
+            taken[tensor], tensor.constant = (
+                functools.partial(value, tensor.constant.held, tensor),
+                None,
+            )
+    return taken
+
+
 def _verdict(soc: Soc, verdicts: dict[Hashable, str | None], node: Node) -> str | None:
     if (key := signature(node)) not in verdicts:
-        inputs = [
-            replace(t, data=np.empty(0))
-            if t.data is not None and t.size > _LARGEST_SENT_TO_VALIDATE
-            else t
-            for t in node.inputs
-        ]
-        verdicts[key] = worker.call(compiler.validate, soc, replace(node, inputs=inputs))
+        bare = Graph(nodes=[node]).copy()
+        taken = _take_constants(bare).items()
+        small = {t: value() if t.size <= _LARGEST_SENT_TO_VALIDATE else None for t, value in taken}
+        verdicts[key] = worker.call(compiler.validate, soc, bare.nodes[0], small)
     return verdicts[key]
 
 
@@ -76,41 +88,20 @@ def validator(soc: Soc) -> Validator:
 
 
 def has_fp16(soc: Soc) -> bool:
-    trial = Node("Relu", [Tensor((1,), HALF)], [Tensor((1,), HALF)])
+    trial = Node(ops.Relu, [Tensor((1,), HALF)], [Tensor((1,), HALF)])
     return _verdict(soc, _verdicts(library_folder(), soc), trial) is None
 
 
-def _digest(graphs: dict[str, Graph], options: Options) -> bytes:
-    digest = hashlib.sha256(repr((library_folder(), options)).encode())
-    for name, graph in graphs.items():
-        numbers = {tensor: number for number, tensor in enumerate(graph.tensors())}
-        for tensor in numbers:
-            stored = vars(tensor.encoding).values() if tensor.encoding else ()
-            for part in (name, tensor.name, tensor.shape, tensor.dtype, tensor.data, *stored):
-                is_array = isinstance(part, np.ndarray)
-                digest.update(np.ascontiguousarray(part).data if is_array else repr(part).encode())
-        for node in graph.nodes:
-            wiring = [numbers[tensor] for tensor in (*node.inputs, *node.outputs)]
-            digest.update(repr((node.op, wiring, node.params, node.origin)).encode())
-    return digest.digest()
-
-
-class Cache(OrderedDict[bytes, Compiled]):
-    """Spares ExecuTorch's route from compiling a partition both to try it and to keep it."""
-
-
-def compile_graphs(
-    graphs: dict[str, Graph], options: Options, cache: Cache | None = None
-) -> Compiled:
-    if cache is not None:
-        key = _digest(graphs, options)
-        if key not in cache:
-            cache[key] = compile_graphs(graphs, options)
-        return cache[key]
+def compile_graphs(graphs: Mapping[str, Graph], options: Options) -> Compiled:
     work = sum(len(graph.nodes) / 5 + graph.weight_bytes / 1e6 for graph in graphs.values())
-    arguments = options.target, graphs, options.dlbc, options.share_weights
-    timeout = options.compile_timeout or 120 + work
-    return worker.call(compiler.compile_context, *arguments, timeout=timeout)
+    bare = {name: graph.copy() for name, graph in graphs.items()}
+    constants = {t: value for graph in bare.values() for t, value in _take_constants(graph).items()}
+    return worker.call(
+        compiler.compile_context,
+        *(options.target, bare, options.dlbc, options.share_weights, list(constants)),
+        stream=(value() for value in constants.values()),
+        timeout=options.compile_timeout or 120 + work,
+    )
 
 
 def run(compiled: Compiled, name: str, inputs: Mapping[str, Array]) -> list[Array]:

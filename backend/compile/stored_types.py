@@ -10,66 +10,26 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
-from hexport.backend.compile import weights
-from hexport.backend.errors import RefusedError, Unsupported
+from hexport.backend.errors import Unsupported
+from hexport.backend.ir import ops, weights
+from hexport.backend.ir.conversion import to_half
+from hexport.backend.ir.definition import Operator
 from hexport.backend.ir.encoding import AnyEncoding, ChannelEncoding, Encoding
 from hexport.backend.ir.graph import (
     BOOL,
     FLOAT,
     HALF,
-    HALF_MAX,
     INT,
     Graph,
     Node,
     Tensor,
 )
-from hexport.backend.ir.interpreter import to_half
-from hexport.backend.ir.kinds import (
-    ADD,
-    CHANNEL_AXES,
-    CLAMPS,
-    MOVES,
-    NORMS,
-    PICKS,
-    SELECT,
-    SUBTRACT,
-    clamp_limits,
-)
+from hexport.backend.ir.verifier import verify
 
 Validator = Callable[[Node], str | None]
 Wanted = list[AnyEncoding | None]
-
-
-def _fixed_encoding(op: str, bits: int) -> Encoding | None:
-    """HTP's kernels for these functions have their output encodings built in."""
-    if op == "Tanh":
-        return Encoding(bits, 2.0 ** (1 - bits), 2 ** (bits - 1))
-    return Encoding(bits, 2.0**-bits) if op == "Sigmoid" or (op, bits) == ("Softmax", 16) else None
-
-
-def _widened(encoding: Encoding, bits: int, symmetric: bool = False) -> Encoding:
-    if encoding.bits == bits and (not symmetric or encoding.zero_point == 2 ** (bits - 1)):
-        return encoding
-    return Encoding.covering(*encoding.range, bits, symmetric)
-
-
-def _fails_in_16_bits(node: Node, x: Encoding | None, result: Encoding) -> bool:
-    """A softmax of scores that hardly differ, or a long sum by depth after a softmax or a slice."""
-    if node.op == "Softmax" and x:
-        return x.range[1] - x.range[0] < _NARROWEST_16_BIT_SCORES
-    shape = node.inputs[0].shape
-    by_depth = node.op in _SUMS and len(shape) - 1 in node.params["axes"]
-    return by_depth and shape[-1] > _DEEPEST_16_BIT_SUM and max(map(abs, result.range)) < HALF_MAX
-
-
-def _within_accumulator(node: Node, x: Encoding, result: Encoding) -> Encoding:
-    """HTP's 16-bit sums and means overflow if their steps are far from their operand's."""
-    if node.op == "ReduceMean" and result.scale > x.scale:
-        return x
-    count = node.inputs[0].size // node.output.size
-    finest = x.scale * (1 / 16 if node.op == "ReduceMean" else count / 2**15)
-    return replace(result, scale=max(result.scale, finest))
 
 
 class _Assigner:
@@ -87,10 +47,10 @@ class _Assigner:
         """Their encodings do a clamp's work. The compiler loses it in a change of scale."""
 
     def emit(
-        self, like: Node, op: str, inputs: list[Tensor], outputs: list[Tensor], **params: Any
+        self, like: Node, op: Operator, inputs: list[Tensor], outputs: list[Tensor], **params: Any
     ) -> Tensor:
         for bound in params.keys() & {"min_value", "max_value"}:
-            params[bound] = to_half(np.array([params[bound]], FLOAT)).item()
+            params[bound] = to_half(torch.tensor(params[bound])).item()
         node = Node(op, inputs, outputs, params, like.origin)
         if reason := self.validate(node):
             raise Unsupported(f"QNN refuses its {op}: {reason}")
@@ -100,22 +60,22 @@ class _Assigner:
     def convert(self, like: Node, source: Tensor, target: Tensor) -> Tensor:
         """Write `source` into `target`, whatever their two types."""
         if source.encoding and target.encoding:
-            op = "Reshape" if source.encoding == target.encoding else "Convert"
+            op = ops.Reshape if source.encoding == target.encoding else ops.Convert
             if (
-                op == "Convert"
+                op is ops.Convert
                 and source in self.clamped
                 and source.encoding.bits == target.encoding.bits
             ):
                 return self.convert(like, self.convert(like, source, Tensor(source.shape)), target)
         elif source.encoding or target.encoding:
-            op = "Dequantize" if source.encoding else "Quantize"
+            op = ops.Dequantize if source.encoding else ops.Quantize
             real = target if source.encoding else source
             if real.dtype.kind != "f":
                 return self.convert(like, self.convert(like, source, Tensor(source.shape)), target)
         elif source.dtype == target.dtype and source.dtype != np.int64:
-            op = "Reshape"
+            op = ops.Reshape
         else:
-            op = "Cast"
+            op = ops.Cast
         return self.emit(like, op, [source], [target])
 
     def form(self, like: Node, tensor: Tensor, encoding: AnyEncoding | None) -> Tensor:
@@ -124,13 +84,11 @@ class _Assigner:
         if tensor.dtype != FLOAT or (made.encoding == encoding and made.dtype != FLOAT):
             return made
         if (made, encoding) not in self.forms:
-            if made.data is None:
-                result = self.convert(like, made, _stored(tensor, encoding))
-            elif encoding:
-                result = Tensor.of(weights.stored_as(made.data, encoding), encoding)
-            else:
-                result = Tensor.of(to_half(made.data))
-            self.forms[made, encoding] = result
+            self.forms[made, encoding] = (
+                weights.stored_as(made, encoding)
+                if made.is_constant
+                else self.convert(like, made, _stored(tensor, encoding))
+            )
         return self.forms[made, encoding]
 
     def encoding(self, tensor: Tensor) -> Encoding | None:
@@ -142,16 +100,16 @@ class _Assigner:
     def result_encoding(self, node: Node) -> Encoding | None:
         """A result that only feeds a clamp is written in the clamp's encoding, which fuses them."""
         result, users = node.output, self.consumers[node.output]
-        if len(users) == 1 and users[0].op in CLAMPS and _does_clamp(users[0].output, users[0]):
+        if len(users) == 1 and users[0].op.clamps and _does_clamp(users[0].output, users[0]):
             result = users[0].output
         return result.encoding if isinstance(result.encoding, Encoding) else None
 
     def add(self, node: Node) -> None:
         source = self.made.get(node.inputs[0], node.inputs[0])
-        if node.op == "Cast":
+        if node.op is ops.Cast:
             self.cast(node)
             return None
-        if node.op in CLAMPS and source.dtype != FLOAT and _does_clamp(source, node):
+        if node.op.clamps and source.dtype != FLOAT and _does_clamp(source, node):
             self.made[node.output] = source
             self.clamped.add(source)
             return None
@@ -171,6 +129,8 @@ class _Assigner:
             self.convert(node, source, result)
         elif tensor.dtype == result.dtype and (tensor.name or not result.encoding):
             self.made[result] = source
+        elif source.dtype == HALF and result.dtype == FLOAT:
+            self.made[result] = source  # Its readers quantize it: a Reshape after that goes wrong.
         else:
             target = _stored(result, result.encoding)
             if (source.dtype, source.encoding) == (target.dtype, target.encoding):
@@ -181,8 +141,12 @@ class _Assigner:
     def place(self, node: Node, wanted: Wanted, result: Encoding | None) -> None:
         inputs = [self.form(node, t, e) for t, e in zip(node.inputs, wanted, strict=True)]
         outputs = [_stored(tensor, result) for tensor in node.outputs]
-        if node.output.dtype == BOOL and node.op in MOVES | PICKS and node.op not in _MOVE_BOOLS:
-            first = int(node.op == SELECT)
+        if (
+            node.output.dtype == BOOL
+            and (node.op.moves or node.op.picks)
+            and not node.op.moves_flags
+        ):
+            first = int(node.op is ops.Select)
             inputs[first:] = [self.as_integers(node, tensor) for tensor in inputs[first:]]
             moved = self.emit(
                 node, node.op, inputs, [Tensor(node.output.shape, INT)], **node.params
@@ -191,93 +155,68 @@ class _Assigner:
         else:
             self.emit(node, node.op, inputs, outputs, **node.params)
         self.made.update(zip(node.outputs, outputs, strict=True))
-        only_moves = node.op in MOVES or node.op == "Concat"
-        if node.op in CLAMPS or (only_moves and not self.clamped.isdisjoint(inputs)):
+        only_moves = node.op.moves or node.op is ops.Concat
+        if node.op.clamps or (only_moves and not self.clamped.isdisjoint(inputs)):
             self.clamped.add(outputs[0])
 
     def as_integers(self, like: Node, tensor: Tensor) -> Tensor:
-        if tensor.dtype != BOOL:
-            return tensor
-        if tensor.data is not None:
-            return Tensor.of(tensor.data.astype(INT))
+        if tensor.dtype != BOOL or tensor.is_constant:
+            return replace(tensor, dtype=INT) if tensor.dtype == BOOL else tensor
         return self.convert(like, tensor, Tensor(tensor.shape, INT))
 
     def choices(self, node: Node) -> Iterator[tuple[Wanted, Encoding | None]]:
         """Encodings for the inputs and the result, best first. The last is all fp16."""
         first, unquantized = node.inputs[0], [None] * len(node.inputs)
-        if node.op in MOVES:
-            shared = self.encoding(first) or (first.data is not None and node.output.encoding)
+        if node.op.moves:
+            shared = self.encoding(first) or (first.is_constant and node.output.encoding)
             made = self.made.get(first, first)
             stays_half = made.dtype == HALF or (node.needs_float and not made.encoding)
             if isinstance(shared, Encoding) and shared.bits in (8, 16) and not stays_half:
                 yield [shared, *unquantized[1:]], shared
         elif (
-            node.op == "Concat"
+            node.op is ops.Concat
             and len(found := set(map(self.encoding, node.inputs))) == 1
             and all(found)
         ):
             yield [*found] * len(node.inputs), found.pop()
         elif not node.needs_float:
             yield from self.integer_choices(node)
-        if node.op in CHANNEL_AXES and isinstance(
-            rounded := node.inputs[1].encoding, ChannelEncoding
-        ):
-            if rounded.axis == CHANNEL_AXES[node.op][1]:
+        if node.op.weight_axes and isinstance(rounded := node.inputs[1].encoding, ChannelEncoding):
+            if rounded.axis == node.weight_axes[1]:
                 yield [None, rounded, None], None
         yield list(unquantized), None
 
     def integer_choices(self, node: Node) -> Iterator[tuple[Wanted, Encoding | None]]:
-        computed = {t: self.encoding(t) for t in node.inputs if t.dtype == FLOAT and t.data is None}
+        computed = {t: self.encoding(t) for t in node.computed if t.dtype == FLOAT}
         read = {tensor: encoding for tensor, encoding in computed.items() if encoding}
         result = self.result_encoding(node)
-        if node.op == ADD and result and len(read) == 1:
+        if node.op is ops.Add and result and len(read) == 1:
             # A mask has no range. Only as much of it matters as can move the sum.
             reach = _range_that_matters(node, list(read.values()), result)
             read = dict.fromkeys(computed, Encoding.covering(*reach, result.bits)) | read
         if len(read) < len(computed) or not (result or (read and node.output.dtype != FLOAT)):
             return
-        bits = result.bits if result else max(encoding.bits for encoding in read.values())
-        if node.op == "Softmax" and result and result.range[1] < _LEAST_8_BIT_PEAK:
-            bits = 16
-        result = _fixed_encoding(node.op, bits) or result
-        same_width = {tensor: _widened(encoding, bits) for tensor, encoding in read.items()}
-        if (
-            node.op.startswith("Scatter") and result
-        ):  # These copy integers, whatever they stand for.
+        if result and not (result := node.op.encodes(node, read.get(node.inputs[0]), result)):
+            return
+        if node.op.copies_integers and result:
             yield [result if tensor.dtype == FLOAT else None for tensor in node.inputs], result
             return
-        if (
-            node.op == "Concat" and result
-        ):  # It keeps only a clamp at zero through its own rescaling.
-            same_width |= {
-                t: result
-                for t, e in read.items()
-                if e.zero_point and self.made.get(t) in self.clamped
-            }
-        if (
-            bits == 16
-            and result
-            and _fails_in_16_bits(node, same_width.get(node.inputs[0]), result)
-        ):
-            return
-        if node.op in _SUMS and result and bits == 16:
-            result = _within_accumulator(node, same_width[node.inputs[0]], result)
+        bits = result.bits if result else max(encoding.bits for encoding in read.values())
+        same_width = {tensor: encoding.widened(bits) for tensor, encoding in read.items()}
+        if node.op is ops.Concat and result:  # Only a clamp at zero survives its own rescaling.
+            clamped = (
+                t for t, e in read.items() if e.zero_point and self.made.get(t) in self.clamped
+            )
+            same_width |= dict.fromkeys(clamped, result)
         variants = [same_width]
-        if node.op in ("MatMul", *CHANNEL_AXES) and bits == 16 and node.inputs[1] in read:
+        if node.op.is_layer and not node.op.normalizes and bits == 16 and node.inputs[1] in read:
             second = node.inputs[1]  # HTP multiplies by 8 bits, or from V73 by symmetric 16.
-            narrow = {second: _widened(read[second], 8)}
-            wide = {second: _widened(read[second], 16, symmetric=True)}
+            narrow = {second: read[second].widened(8)}
+            wide = {second: read[second].widened(16, symmetric=True)}
             variants = [same_width | e for e in ([wide, narrow], [narrow])[read[second].bits == 8]]
         for known in variants:
             for constants in _constant_encodings(node, known, result, bits):
                 yield [(known | constants).get(tensor) for tensor in node.inputs], result
-
-
-_SUMS = {"ReduceMean", "ReduceSum"}
-_NARROWEST_16_BIT_SCORES, _DEEPEST_16_BIT_SUM = 1.0, 128
-_MOVE_BOOLS = {"Reshape", "Transpose", "Concat"}
-_LEAST_8_BIT_PEAK = 0.1
-"""HTP's 8-bit softmax is off by 0.002, however fine the steps of its result."""
 
 
 def _stored(tensor: Tensor, encoding: AnyEncoding | None) -> Tensor:
@@ -290,7 +229,7 @@ def _does_clamp(tensor: Tensor, clamp: Node) -> bool:
     """Whether the tensor's encoding can hold nothing that the clamp would change."""
     if not isinstance(tensor.encoding, Encoding):
         return False
-    (low, high), (lowest, highest) = clamp_limits(clamp), tensor.encoding.range
+    (low, high), (lowest, highest) = ops.clamp_limits(clamp), tensor.encoding.range
     slack = tensor.encoding.scale / 2
     return low - slack <= lowest and highest <= high + slack
 
@@ -298,8 +237,8 @@ def _does_clamp(tensor: Tensor, clamp: Node) -> bool:
 def _constant_encodings(
     node: Node, known: dict[Tensor, Encoding], result: Encoding | None, bits: int
 ) -> Iterator[dict[Tensor, AnyEncoding]]:
-    constants = {t: t.data for t in node.inputs if t.dtype == FLOAT and t.data is not None}
-    if node.op not in (*CHANNEL_AXES, *NORMS) or node.inputs[0] not in known:
+    if not (node.op.weight_axes or node.op.normalizes) or node.inputs[0] not in known:
+        constants = {t: t.data for t in node.inputs if t.dtype == FLOAT and t.is_constant}
         low, high = _range_that_matters(node, list(known.values()), result)
         ends = {t: np.clip([d.min(), d.max()], low, high).tolist() for t, d in constants.items()}
         if np.isfinite(list(ends.values())).all():
@@ -308,10 +247,10 @@ def _constant_encodings(
             }
         return
     x, weight, bias = node.inputs
-    if bias.data is None:
+    if not bias.is_constant:
         return
     for encoding in _weight_encodings(node, known, bits):
-        if weight.data is not None:
+        if weight.is_constant:
             encoding = weights.with_room_for_bias(encoding, bias.data, known[x].scale)
         yield {weight: encoding, bias: weights.bias_encoding(encoding, known[x].scale)}
 
@@ -320,11 +259,11 @@ def _weight_encodings(
     node: Node, known: dict[Tensor, Encoding], bits: int
 ) -> Iterator[AnyEncoding]:
     weight = node.inputs[1]
-    if weight.data is None:
+    if not weight.is_constant:
         yield known[weight]
         return
-    if node.op in CHANNEL_AXES:
-        axis, planned = CHANNEL_AXES[node.op][1], weight.encoding
+    if node.op.weight_axes:
+        axis, planned = node.weight_axes[1], weight.encoding
         if planned and getattr(planned, "axis", axis) == axis:
             yield planned
         yield weights.channel_encoding(weight.data, axis)
@@ -338,9 +277,9 @@ def _range_that_matters(
     node: Node, others: Sequence[Encoding], result: Encoding | None
 ) -> tuple[float, float]:
     """Past these bounds a constant saturates the result anyway, so a mask need not set a range."""
-    if result and node.op in PICKS:
+    if result and node.op.picks:
         return result.range
-    if result and others and node.op in (ADD, SUBTRACT):
+    if result and others and node.op.adds:
         reach = max(map(abs, result.range)) + max(map(abs, others[0].range))
         return -reach, reach
     return -math.inf, math.inf
@@ -355,8 +294,8 @@ def assign(graph: Graph, validate: Validator) -> Graph:
             reasons |= graph.blame([node], str(refusal))
             assigner.made.update({t: _stored(t, t.encoding) for t in node.outputs})
     if reasons:
-        raise RefusedError(reasons)
+        return Graph(refusals=reasons)
     result = Graph(graph.inputs, graph.outputs, assigner.nodes)
     result.prune()
-    result.verify()
+    verify(result)
     return result

@@ -9,23 +9,26 @@ from hexport.backend.errors import InvalidInputError, LoweringError
 Bytes = bytes | bytearray | memoryview
 
 _MAGIC = 0x5678ABCD
-_HEADER_SIZE = 256
+HEADER_SIZE = 256
 _STOCK = struct.Struct("<IqQ")  # Magic, signature, length.
 _OURS = struct.Struct("<8sI")  # In the stock header's padding: a mark, and the binary's CRC-32.
 _MARK = b"hexport1"
 
 
-def wrap(binary: Bytes) -> bytes:
+def header(binary: Bytes) -> bytes:
     if len(binary) >= 2**32:
         raise LoweringError("A context binary must be under 4 GiB. Lower max_context_mb.")
     # The stock runtime takes delegates of one signature to be one, and frees them together.
-    header = _STOCK.pack(_MAGIC, secrets.randbits(63), len(binary))
-    header += _OURS.pack(_MARK, zlib.crc32(binary))
-    return header.ljust(_HEADER_SIZE, b"\0") + binary
+    stock = _STOCK.pack(_MAGIC, secrets.randbits(63), len(binary))
+    return (stock + _OURS.pack(_MARK, zlib.crc32(binary))).ljust(HEADER_SIZE, b"\0")
+
+
+def wrap(binary: Bytes) -> bytes:
+    return header(binary) + binary
 
 
 def is_wrapped(blob: Bytes) -> bool:
-    return len(blob) >= _HEADER_SIZE and _STOCK.unpack_from(blob)[0] == _MAGIC
+    return len(blob) >= HEADER_SIZE and _STOCK.unpack_from(blob)[0] == _MAGIC
 
 
 def has_checksum(blob: Bytes) -> bool:
@@ -37,7 +40,7 @@ def unwrap(blob: Bytes) -> memoryview:
     if not is_wrapped(blob):
         return memoryview(blob)
     length = _STOCK.unpack_from(blob)[2]
-    binary = memoryview(blob)[_HEADER_SIZE : _HEADER_SIZE + length]
+    binary = memoryview(blob)[HEADER_SIZE : HEADER_SIZE + length]
     if len(binary) != length:
         raise InvalidInputError(f"A context binary is cut short: {len(binary)} of {length} bytes.")
     mark, checksum = _OURS.unpack_from(blob, _STOCK.size)

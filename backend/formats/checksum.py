@@ -2,6 +2,7 @@
 
 import struct
 import zlib
+from collections.abc import Iterable, Iterator
 
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats.blob import Bytes
@@ -24,7 +25,15 @@ def verified(data: Bytes) -> memoryview:
     return body
 
 
+def sealed(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
+    """The pieces of a file, and then its trailer."""
+    total = 0
+    for piece in pieces:
+        total = zlib.crc32(piece, total)
+        yield piece
+    yield _TRAILER.pack(total, _MARK)
+
+
 def with_checksum(data: Bytes) -> bytes:
     """The .pte, such that `hexport.load` notices damage anywhere in it. `lower` does this."""
-    body = verified(data)
-    return b"".join([body, _TRAILER.pack(zlib.crc32(body), _MARK)])
+    return b"".join(sealed([verified(data)]))

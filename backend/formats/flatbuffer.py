@@ -26,6 +26,11 @@ class Table:
     def number(self, slot: int, kind: str = "Int32") -> Any:
         return self._table.GetSlot(4 + 2 * slot, 0, getattr(number_types, f"{kind}Flags"))
 
+    def field(self, slot: int, dtype: str) -> Any:
+        """A number that is not its default, as an array through which it can be changed."""
+        assert self._offset(slot)
+        return np.frombuffer(self._table.Bytes, dtype, 1, self._table.Pos + self._offset(slot))
+
     def table(self, slot: int) -> "Table | None":
         offset = self._offset(slot)
         return self._follow(self._table.Pos + offset) if offset else None

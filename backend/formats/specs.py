@@ -40,10 +40,8 @@ _CHOICES = {
 }
 _HTP, _FP16, _LOG_ERRORS = 2, 1, 1
 # The runtime warns of a second spec, but skips a field that it does not know.
-_OUR_SLOT, _OUR_OPTIONS = (
-    47,
-    ("rewrites", "tune", "share_weights", "max_context_mb", "compile_timeout"),
-)
+_OUR_SLOT = 47
+_OUR_OPTIONS = "rewrites skip_passes print_passes tune share_weights max_context_mb compile_timeout"
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,8 @@ class Options:
     protection_domain: ProtectionDomain = "unsigned"
     profile_level: ProfileLevel = "off"
     rewrites: bool = True
+    skip_passes: Sequence[str] = ()
+    print_passes: bool = False
     tune: bool = False
     share_weights: bool = False
     """Off by default, because Qualcomm's emulator cannot load such a context."""
@@ -71,6 +71,8 @@ class Options:
     """The context was made elsewhere, so its inputs are in its own order. hexport sets it."""
 
     def __post_init__(self) -> None:
+        skipped = [self.skip_passes] if isinstance(self.skip_passes, str) else self.skip_passes
+        object.__setattr__(self, "skip_passes", tuple(skipped))
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 raise InvalidInputError(
@@ -124,7 +126,7 @@ class Options:
         soc = table(self.soc.id, table(self.soc.arch, self.target.vtcm_mb))
         stock: list[Any] = [soc, table(_HTP, htp), path, _LOG_ERRORS, False, False, profile]
         stock += [self.shared_buffer, self.foreign, False, None, packages]
-        ours = json.dumps({name: getattr(self, name) for name in _OUR_OPTIONS})
+        ours = json.dumps({name: getattr(self, name) for name in _OUR_OPTIONS.split()})
         unused = [None] * (_OUR_SLOT - len(stock))
         builder.Finish(table(*stock, *unused, _Offset(builder.CreateString(ours))))
         return [CompileSpec(KEY, bytes(builder.Output()))]

@@ -13,7 +13,6 @@ from torch.fx.node import map_arg
 from hexport.backend.compat.export import SpecViolationError, decomposition_table
 from hexport.backend.compat.pytorch import OpOverload, is_composite, is_erased, schema
 from hexport.backend.frontend import complex_numbers, fx_edits
-from hexport.backend.frontend.ops.shape import cast, reshape
 from hexport.backend.frontend.program import (
     Program,
     argument,
@@ -22,9 +21,8 @@ from hexport.backend.frontend.program import (
     mutates,
     results_of,
 )
-from hexport.backend.frontend.registry import LOWERINGS, Role, aten, lowering_of, target_of
+from hexport.backend.frontend.registry import LOWERINGS, Role, aten, lowering_of
 
-_LARGE_TABLE = 1 << 20
 _DRAW_LIKE = {
     aten.rand_like.default: aten.rand.default,
     aten.randn_like.default: aten.randn.default,
@@ -136,41 +134,6 @@ def remove_mutation(graph: Graph) -> bool:
     return not any(mutates(node) or node.target in _SCOPES for node in graph.nodes)
 
 
-def _table_lookups(node: Node) -> list[Node]:
-    """The embeddings in large tables that take the node, or a reshape of it, as their indices."""
-    found = []
-    for user in node.users:
-        if target_of(user) == aten.embedding.default and user.args[1] is node:
-            found += [user] if results_of(user.args[0])[0].numel() >= _LARGE_TABLE else []  # type: ignore[arg-type]
-        elif (lowering := lowering_of(user)) and lowering.function is reshape:
-            found += _table_lookups(user)
-    return found
-
-
-def is_index_cast(node: Node) -> bool:
-    """HTP fetches single rows of a table only for indices that are int32 inputs of the delegate.
-
-    If it casts them itself, it streams the whole table on every run.
-    """
-    lowering, source = lowering_of(node), next(iter(node.all_input_nodes), None)
-    if not lowering or lowering.function is not cast or not source or source.op != "placeholder":
-        return False
-    types = [results_of(item)[0].dtype for item in (source, node)]
-    return types == [torch.int64, torch.int32] and bool(_table_lookups(node))
-
-
-def _cast_indices(graph: Graph) -> None:
-    for source in graph.find_nodes(op="placeholder"):
-        if not is_static(source) or results_of(source)[0].dtype != torch.int64:
-            continue
-        for lookup in _table_lookups(source):
-            with graph.inserting_before(lookup):
-                narrow = fx_edits.insert(lookup, aten._to_copy.default, source, dtype=torch.int32)
-                shape = list(results_of(lookup)[0].shape[:-1])
-                shaped = fx_edits.insert(lookup, aten.view.default, narrow, shape)
-            lookup.update_arg(1, shaped)
-
-
 def _rank_before_squashing(graph: Graph) -> None:
     """argmax(softmax(x))  =>  argmax(x). Squashed and then rounded, more values would tie."""
     for node in graph.nodes:
@@ -209,7 +172,7 @@ def _functional(exported: ExportedProgram) -> ExportedProgram:
         return twin.run_decompositions({})
 
 
-def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program:
+def normalized(exported: ExportedProgram) -> Program:
     """A copy of the program that changes nothing in place, in operators that have lowerings."""
     graph = Graph()
     graph.output(graph.graph_copy(exported.graph, {}))
@@ -226,10 +189,8 @@ def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program
     if not remove_mutation(graph):
         functional = _functional(exported)
         if not any(map(mutates, functional.graph.nodes)):
-            return normalized(functional, cast_indices)
+            return normalized(functional)
         return Program(functional)
-    if cast_indices:
-        _cast_indices(graph)
     _rank_before_squashing(graph)
     _logarithms_in_one_step(graph)
     program = Program(exported, graph)
@@ -237,7 +198,5 @@ def normalized(exported: ExportedProgram, cast_indices: bool = False) -> Program
         program = Program(exported, graph)
     if inline(graph, lambda node: not lowering_of(node) and not program.is_constant(node)):
         program = Program(exported, graph)
-    for node in reversed(graph.nodes):
-        if node.op == "call_function" and not node.users and not node.is_impure():
-            graph.erase_node(node)
+    fx_edits.prune(graph)
     return program

@@ -73,3 +73,9 @@ def scale_across(node: Node, users: Sequence[Node], factor: float) -> tuple[Node
     for user in users:
         user.replace_input_with(node, after)
     return before, after
+
+
+def prune(graph: Graph) -> None:
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and not node.users and not node.is_impure():
+            graph.erase_node(node)

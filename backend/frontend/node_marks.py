@@ -3,7 +3,7 @@
 from torch.fx import Node
 
 _CUSTOM = "custom"
-_ON_CPU, _TRANSFORM = "hexport_on_cpu", "hexport_transform"
+_ON_CPU, _IN_FLOAT, _TRANSFORM = "hexport_on_cpu", "hexport_in_float", "hexport_transform"
 
 
 def _put(node: Node, key: str, value: object) -> None:
@@ -16,6 +16,14 @@ def keep_on_cpu(node: Node, reason: str) -> None:
 
 def why_on_cpu(node: Node) -> str | None:
     return node.meta.get(_CUSTOM, {}).get(_ON_CPU)
+
+
+def keep_in_float(node: Node) -> None:
+    _put(node, _IN_FLOAT, True)
+
+
+def needs_float(node: Node) -> bool:
+    return _IN_FLOAT in node.meta.get(_CUSTOM, {})
 
 
 def mark_transform(node: Node) -> None:

@@ -22,8 +22,8 @@ from torch.fx.node import map_arg
 
 from hexport.backend.compat.pytorch import OpOverload, pytree, real_tensors, schema
 from hexport.backend.errors import LoweringError
-from hexport.backend.frontend import ops  # noqa: F401 - ExecuTorch's own operators come with it
-from hexport.backend.frontend.ops.quantization import DEQUANTIZE, DEQUANTIZE_WEIGHTS, QUANTIZE
+from hexport.backend.frontend import lowerings  # noqa: F401 - ExecuTorch's own operators come with it
+from hexport.backend.frontend.lowerings.quantization import DEQUANTIZE, DEQUANTIZE_WEIGHTS, QUANTIZE
 from hexport.backend.frontend.registry import aten, target_of
 
 _UNDEFINED = {
@@ -116,6 +116,7 @@ class Program:
         """`graph` is an edited copy of the program's own, with the same placeholders."""
         self.exported = exported
         self.graph = graph or exported.graph
+        self.shares_state = bool(changed_elsewhere)
         self.constants: dict[Node, Any] = {}
         self.encoded: set[Node] = set()
         """Dequantized constants. They are lowered like operators, to keep their encodings."""
@@ -133,6 +134,9 @@ class Program:
                     self._fold(node)
                 elif node.op == "placeholder" and self._specs[node].target not in mutated:
                     self._load(node)
+
+    def __str__(self) -> str:
+        return str(self.graph)
 
     def _input_specs(self, graph: torch.fx.Graph) -> dict[Node, InputSpec]:
         specs = self.exported.graph_signature.input_specs
@@ -335,28 +339,3 @@ def _blank(node: Node) -> Any:
         return torch.zeros(fake.shape, dtype=fake.dtype)
 
     return pytree.tree_map_only(torch.Tensor, zeros, node.meta["val"])
-
-
-class ModuleProgram(Program):
-    """The same view of a module that export gave, whose weights are attributes and not inputs."""
-
-    def __init__(self, module: torch.fx.GraphModule) -> None:
-        self.graph, self.constants, self.encoded = module.graph, {}, set()
-        changed = {node.args[0] for node in self.graph.nodes if mutates(node)}
-        with torch.no_grad():
-            for node in self.graph.nodes:
-                if node.op == "call_function":
-                    self._fold(node)
-                elif node.op == "get_attr" and node not in changed:
-                    value = operator.attrgetter(str(node.target))(module)
-                    self.constants |= {node: value.detach()} if torch.is_tensor(value) else {}
-
-    @property
-    def user_inputs(self) -> list[Node]:
-        return list(self.graph.find_nodes(op="placeholder"))
-
-    def initial_state(self) -> dict[Node, tuple[str, torch.Tensor]]:
-        return {}
-
-    def updates(self) -> dict[Node, Node]:
-        return {}

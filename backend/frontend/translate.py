@@ -15,20 +15,23 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from hexport.backend.analysis.values import OPAQUE
 from hexport.backend.compat.pytorch import HigherOrderOperator
-from hexport.backend.errors import HexportError, RefusedError, Unsupported
-from hexport.backend.frontend import ops  # noqa: F401 - registers the lowerings
+from hexport.backend.errors import HexportError, Unsupported
+from hexport.backend.frontend import (
+    lowerings,  # noqa: F401 - registers the lowerings
+    node_marks,
+)
 from hexport.backend.frontend.builder import Builder
 from hexport.backend.frontend.layout import Layout, inverse
-from hexport.backend.frontend.ops.quantization import DEQUANTIZE, QUANTIZE, encoding_of
-from hexport.backend.frontend.ops.shape import same_memory
+from hexport.backend.frontend.lowerings.quantization import DEQUANTIZE, QUANTIZE, encoding_of
+from hexport.backend.frontend.lowerings.shape import same_memory
 from hexport.backend.frontend.program import Program, is_random, is_static, results_of
 from hexport.backend.frontend.registry import Role, lowering_of, target_of
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir.conversion import in_reals
+from hexport.backend.ir import ops
+from hexport.backend.ir.conversion import in_reals, kind_of
 from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import BOOL, FLOAT, INT, Graph, Tensor
+from hexport.backend.ir.graph import Graph, Tensor
 from hexport.backend.ir.graph import Node as IrNode
 
 _COMPUTED = {torch.float32, torch.float16, torch.int32, torch.int64, torch.bool}
@@ -68,10 +71,6 @@ def crossing_type(tensor: torch.Tensor) -> torch.dtype:
     return torch.float32 if tensor.dtype in (torch.float64, torch.bfloat16) else tensor.dtype
 
 
-def _kind(dtype: torch.dtype) -> np.dtype[Any]:
-    return FLOAT if dtype.is_floating_point else BOOL if dtype == torch.bool else INT
-
-
 def numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
     return np.dtype(str(dtype).removeprefix("torch."))
 
@@ -108,7 +107,7 @@ class _Translator:
             fake, g = in_reals(node.meta["val"]), self.builder
             g.origin, g.needs_float = "", False
             encoding = encoding_of(node) if target_of(node) in DEQUANTIZE else None
-            inner = g.emit("Cast", [tensor], tensor.shape, _kind(fake.dtype), encoding)
+            inner = g.emit(ops.Cast, tensor, dtype=kind_of(fake.dtype), encoding=encoding)
             stored = g.value(inner).reshape(*(fake.shape[axis] for axis in order))
             self.values[node] = stored.permute(*inverse(order))
         return tensor
@@ -127,7 +126,7 @@ class _Translator:
                 stored, zero_point=stored.zero_point - shift, signed=shift > 0
             )
         inner = value.permute(*order).reshape(*tensor.shape).stored()
-        g.add(IrNode("Cast", [inner], [tensor], origin=node.name))
+        g.add(IrNode(ops.Cast, [inner], [tensor], origin=node.name))
         return tensor
 
     def value(self, node: Node) -> Any:
@@ -148,11 +147,8 @@ class _Translator:
             return
         lowering, g = lowering_of(node), self.builder
         assert lowering
-        g.origin, g.needs_float, g.expected = (
-            node.name,
-            lowering.role == Role.FLOAT,
-            node.meta["val"],
-        )
+        g.origin, g.expected = node.name, node.meta["val"]
+        g.needs_float = lowering.role == Role.FLOAT or node_marks.needs_float(node)
         g.used = {user.args[1] for user in node.users if user.target is operator.getitem}  # type: ignore[misc]
         result = lowering.function(g, *arguments, **options)
         if isinstance(result, Value):
@@ -165,7 +161,9 @@ class _Translator:
     def stand_in(self, node: Node) -> list[Tensor]:
         """Let the walk go on past the node, with tensors of which nothing is known."""
         results = [
-            Value(self.builder, Tensor((math.prod(shape),), _kind(fake.dtype)), Layout.dense(shape))
+            Value(
+                self.builder, Tensor((math.prod(shape),), kind_of(fake.dtype)), Layout.dense(shape)
+            )
             for fake in map(in_reals, results_of(node))
             for shape in [fake.shape if is_static(node) else ()]
         ]
@@ -183,7 +181,7 @@ def edge_name(side: str, position: int, name: str) -> str:
 def _conformed(value: Value, expected: torch.Tensor) -> Value:
     if value.shape != tuple(expected.shape):
         raise AssertionError(f"it gave the shape {value.shape}, not {tuple(expected.shape)}")
-    return value.to(_kind(expected.dtype))
+    return value.to(kind_of(expected.dtype))
 
 
 def _describe_fault(error: Exception) -> str:
@@ -232,7 +230,7 @@ def translate(
     for position, node in enumerate(outputs):
         graph.outputs.append(attempt(translator.give, node, [node], position))
     if reasons:
-        raise RefusedError(reasons)
+        return Graph(refusals=reasons)
     graph.nodes = translator.builder.nodes
     graph.prune()
     return graph
@@ -258,14 +256,14 @@ class _Sketcher(_Translator):
             params = {
                 "pointwise": pointwise or bool(is_view) or target_of(node) in _WHOLE_QUOTIENTS
             }
-            self.builder.add(IrNode(OPAQUE, sources, results, params, node.name))
+            self.builder.add(IrNode(ops.Opaque, sources, results, params, node.name))
 
 
 _WHOLE_QUOTIENTS = {torch.ops.aten.floor_divide.default, torch.ops.aten.div.Tensor_mode}
 
 
-def sketch(program: Program) -> tuple[Graph, dict[Node, Tensor]]:
-    """The whole program as one graph, for analysis only, and the tensor behind each node."""
+def sketch(program: Program) -> tuple[Graph, dict[Node, Value]]:
+    """The whole program as one graph, for analysis only, and the value of each node."""
     sketcher, graph = _Sketcher(program, edge=False), Graph()
     for node in program.graph.nodes:
         if node.op in ("placeholder", "get_attr") and not program.is_constant(node):
@@ -275,9 +273,10 @@ def sketch(program: Program) -> tuple[Graph, dict[Node, Tensor]]:
     for node in program.graph.output_node().all_input_nodes:
         if (tensor := sketcher.tensor_of(node)) and node.op == "call_function":
             graph.outputs.append(Tensor(tensor.shape, tensor.dtype, name=node.name))
-            sketcher.builder.add(IrNode("Cast", [tensor], graph.outputs[-1:], origin=node.name))
+            sketcher.builder.add(IrNode(ops.Cast, [tensor], graph.outputs[-1:], origin=node.name))
     graph.nodes = sketcher.builder.nodes
     graph.prune()
-    tensors = {node: sketcher.tensor_of(node) for node in sketcher.values}
     live = set(graph.tensors())
-    return graph, {node: tensor for node, tensor in tensors.items() if tensor in live}
+    return graph, {
+        node: x for node, x in sketcher.values.items() if sketcher.tensor_of(node) in live
+    }

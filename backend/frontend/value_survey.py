@@ -1,9 +1,10 @@
 """Analyses the values of a whole program, before any of it is placed."""
 
+import contextlib
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,13 +12,14 @@ import torch
 from torch.fx import Node
 
 from hexport.backend.analysis import hazards, inputs
-from hexport.backend.analysis.bounds import ANY, FLAG, Bounds
 from hexport.backend.analysis.values import Facts, Trait, Values
-from hexport.backend.errors import InvalidInputError
+from hexport.backend.errors import HexportError, InvalidInputError
 from hexport.backend.frontend import node_marks
 from hexport.backend.frontend.program import Program, is_integer, results_of
 from hexport.backend.frontend.registry import Role, aten, lowering_of, target_of
 from hexport.backend.frontend.translate import sketch
+from hexport.backend.ir import ops
+from hexport.backend.ir.bounds import ANY, FLAG, Bounds
 from hexport.backend.ir.conversion import in_reals
 from hexport.backend.ir.graph import Tensor
 
@@ -37,6 +39,15 @@ class Scenario:
     scale: float = 1
     is_example: bool = False
     """The user gave them, so they are within the model's domain. Made-up ones may not be."""
+
+    @contextlib.contextmanager
+    def forgiving(self) -> Iterator[None]:
+        """Made-up inputs can make the model itself fail, as when they become an index."""
+        try:
+            yield
+        except (RuntimeError, IndexError, ValueError) as error:
+            if self.is_example or isinstance(error, HexportError):
+                raise
 
 
 def _ranges_by_node(program: Program, ranges: InputRanges) -> dict[Node, Range]:
@@ -96,14 +107,15 @@ class Survey:
         """
         self.has_cpu, self._assumed_narrow = has_cpu, list[Node]()
         self.program, self.samples, self.ranges = program, samples, ranges
-        self._graph, self._tensors = sketch(program)
+        self.graph, self.sketched = sketch(program)
+        self._tensors = {node: value.tensor for node, value in self.sketched.items()}
         self._declared = _ranges_by_node(program, ranges)
         self._totals = set() if totals is None else totals
         self._accumulating: set[str] = set()
         for node, result in program.updates().items():
             if node in self._tensors and result in self._tensors:
                 before, after = self._tensors[node], self._tensors[result]
-                if path := inputs.accumulation(before, after, self._graph.nodes):
+                if path := inputs.accumulation(before, after, self.graph.nodes):
                     self._accumulating |= {step.origin for step in path if step.origin}
                     self._totals.add(program.initial_state()[node][1].data_ptr())
 
@@ -116,7 +128,7 @@ class Survey:
         return [in_reals(x) for x in given if isinstance(x, torch.Tensor) and x.numel()]
 
     def _given(self) -> dict[Tensor, Facts]:
-        given, usage, consumers = {}, Values(self._graph, {}), self._graph.consumers()
+        given, usage, consumers = {}, Values(self.graph, {}), self.graph.consumers()
         for position, node in enumerate(self.program.user_inputs):
             tensor, seen = self._tensors.get(node), self._seen(position)
             if tensor is None:
@@ -146,7 +158,7 @@ class Survey:
         """What the IR does not show, of transforms and of operators with no lowering."""
         told = {}
         spectral = {node.name for node in self.program.operators if node_marks.is_transform(node)}
-        for step in self._graph.nodes:
+        for step in self.graph.nodes:
             if step.origin in spectral:
                 told[step.output] = Facts(ANY, Trait.SPECTRUM)
         for node in filter(self._tensors.__contains__, self.program.operators):
@@ -171,9 +183,9 @@ class Survey:
         return is_large or (target_of(node).overloadpacket in _WIDENING and not lowering_of(node))
 
     @functools.cached_property
-    def _values(self) -> Values:
+    def values(self) -> Values:
         given = self._given()
-        values = Values(self._graph, given)
+        values = Values(self.graph, given)
         in_64_bits = {
             node.name
             for node in self.program.operators
@@ -190,18 +202,18 @@ class Survey:
                         self._tensors[node],
                         given.get(self._tensors[node], Facts(ANY, Trait.POSITION)),
                     )
-        return Values(self._graph, given | later) if later else values
+        return Values(self.graph, given | later) if later else values
 
     @functools.cached_property
     def _divisions(self) -> set[str]:
         """They multiply a quotient back, which cannot overflow."""
-        return {step.origin for step in self._graph.nodes if step.op == "ElementWiseDivide"}
+        return {step.origin for step in self.graph.nodes if step.op is ops.Divide}
 
     def facts(self, node: Node) -> Facts:
-        return self._values[self._tensors[node]] if node in self._tensors else Facts()
+        return self.values[self._tensors[node]] if node in self._tensors else Facts()
 
     def feeds_layer(self, node: Node) -> bool:
-        return self._tensors.get(node) in self._values.before_layers
+        return self._tensors.get(node) in self.values.before_layers
 
     def is_mask(self, node: Node) -> bool:
         """Whether an input was taken for a mask: of 0 and 1, or one that is added to scores."""
@@ -237,10 +249,10 @@ class Survey:
     @functools.cached_property
     def reasons(self) -> dict[Node, str]:
         """Why the NPU would get these nodes wrong, on some input."""
-        named = hazards.of_program(self._values) | dict.fromkeys(
+        named = hazards.of_program(self.values) | dict.fromkeys(
             self._accumulating, hazards.ACCUMULATES
         )
-        computing = {step.origin for step in self._graph.nodes}
+        computing = {step.origin for step in self.graph.nodes}
         found: dict[Node, str] = {}
         for node in reversed(self.program.operators):
             lowering = lowering_of(node)

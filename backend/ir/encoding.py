@@ -44,6 +44,16 @@ class Encoding:
         lowest, highest = self.limits
         return (lowest - self.zero_point) * self.scale, (highest - self.zero_point) * self.scale
 
+    @property
+    def is_symmetric(self) -> bool:
+        return self.zero_point == 2 ** (self.bits - 1)
+
+    def widened(self, bits: int, symmetric: bool = False) -> "Encoding":
+        """The same range, in that many bits."""
+        if self.bits == bits and (self.is_symmetric or not symmetric):
+            return self
+        return Encoding.covering(*self.range, bits, symmetric)
+
     def unsigned(self) -> "Encoding":
         """The same real values in the unsigned storage that HTP's activations use."""
         return replace(self, zero_point=self.zero_point - self.limits[0], signed=False)
@@ -96,10 +106,6 @@ class ChannelEncoding:
         block = shape[self.block_axis] // self.multipliers.shape[1]
         steps = np.repeat(self.scales[:, None] * self.multipliers, block, axis=1)
         return (steps if self.axis < self.block_axis else steps.T).reshape(spread)
-
-    def quantize(self, real: Array) -> Array:
-        steps = real.astype(np.float64 if self.bits > 16 else np.float32) / self.steps(real.shape)
-        return np.rint(steps, out=steps).clip(*self.limits, out=steps).astype(self.dtype)
 
     def dequantize(self, stored: Array) -> Array:
         return np.multiply(stored, self.steps(stored.shape), dtype=np.float32)

@@ -1,34 +1,50 @@
-"""Rewrites of the IR. Each keeps the graph's values, and the encodings that it already has."""
+"""The passes, and the one list that orders them. Each keeps a graph's values and encodings."""
 
+import enum
+from typing import Any
+
+from hexport.backend.errors import InvalidInputError
+from hexport.backend.formats.specs import Options
 from hexport.backend.ir.graph import Graph
+from hexport.backend.ir.verifier import verify
 from hexport.backend.passes import (
+    attention,
     cleanup,
     domains,
     folding,
+    indices,
     joins,
     masks,
-    patterns,
     pixels,
+    recognition,
+    state,
     statistics,
+    stem,
     tiling,
     windows,
 )
-from hexport.backend.passes.engine import apply
-from hexport.backend.passes.tuning import Tuning as Tuning
-from hexport.backend.passes.tuning import alternatives as alternatives
+from hexport.backend.passes.engine import Choices
 
 
-def simplify(graph: Graph, in_fp16: bool) -> None:
-    """Say the same in fewer and safer operators. This comes before any range is measured."""
-    for rule in (
+class Stage(enum.Enum):
+    PROGRAM = "on the ATen graph, before it is cut into partitions"
+    SIMPLIFY = "fewer and safer operators, before any range is measured"
+    STATE = "on all of a file's methods, once they are quantized"
+    FINISH = "the shapes that suit HTP, and the forms that it computes rightly"
+
+
+PASSES = {
+    Stage.PROGRAM: (indices.cast_indices, state.write_rows_in_place),
+    Stage.SIMPLIFY: (
         cleanup.absorb_encoding,
-        patterns.recognize_activations(),
+        recognition.recognize_activation,
         statistics.mean_by_constant,  # These two give a norm the form that is recognized.
         statistics.centre_first,
-        patterns.recognize_norm,
+        recognition.recognize_norm,
         statistics.normalize_in_units,  # The largest pattern first.
         statistics.roots_in_units,
-        *([statistics.mean_squares_in_units, statistics.mean_by_count] if in_fp16 else []),
+        statistics.mean_squares_in_units,
+        statistics.mean_by_count,
         masks.add_mask,
         masks.zero_rows_after_product,
         folding.split_layer,  # Before the folds, which need a layer to have one reader.
@@ -40,19 +56,53 @@ def simplify(graph: Graph, in_fp16: bool) -> None:
         pixels.fold_channel_scales,
         folding.fold_padding,
         cleanup.merge_views,
-    ):
-        apply(graph, rule)
-    graph.verify()
+        attention.recognize_attention,  # Its scale and its mask have one form by now.
+    ),
+    Stage.STATE: (state.store_state,),
+    Stage.FINISH: (
+        stem.fold_stride_into_depth,
+        attention.split_heads,
+        attention.expand_attention,
+        cleanup.follow_layout,
+        cleanup.merge_views,
+        tiling.tile_tokens,
+        cleanup.merge_views,
+        tiling.linear_for_qnn,
+        windows.plain_windows,
+        joins.merge_pads,
+        windows.pad_depth,
+        joins.fold_long_joins,
+        joins.gather_by_height,
+        domains.precise_sigmoid,
+        domains.wide_tables_in_float,
+        domains.within_domain,
+        domains.norm_as_rows,
+    ),
+}
+OPTIONAL = frozenset(each.name for stage in PASSES.values() for each in stage if each.optional)
+TUNING = frozenset(each.name for each in PASSES[Stage.FINISH] if each.optional)
+"""They are given up first if the compiler fails."""
 
 
-def legalize(graph: Graph) -> None:
-    """Spell as QNN needs it what the IR allows itself for the sake of other rewrites."""
-    apply(graph, tiling.linear_for_qnn)
-    apply(graph, windows.plain_windows)
-    apply(graph, joins.merge_pads)
-    apply(graph, windows.pad_depth)
-    apply(graph, joins.fold_long_joins)
-    apply(graph, joins.gather_by_height)
-    apply(graph, domains.precise_sigmoids(graph))
-    apply(graph, domains.within_domain)
-    apply(graph, domains.norm_as_rows)
+def choices_for(options: Options, **more: Any) -> Choices:
+    for name in set(options.skip_passes) - OPTIONAL:
+        known = ", ".join(sorted(OPTIONAL))
+        raise InvalidInputError(f"{name!r} is not a pass that can be skipped. Those are {known}.")
+    skipped = frozenset(options.skip_passes) if options.rewrites else OPTIONAL
+    return Choices(skipped, options.print_passes, **more)
+
+
+def show(step: str, subject: Any, choices: Choices) -> None:
+    if choices.printing:
+        print(f"== after {step} ==\n{subject}\n")
+        if isinstance(subject, Graph):
+            verify(subject)
+
+
+def run(stage: Stage, subject: Any, choices: Choices) -> None:
+    for each in PASSES[stage]:
+        if each.name not in choices.skipped:
+            each.run(subject, choices)
+            show(each.name, subject, choices)
+    if isinstance(subject, Graph):
+        verify(subject)

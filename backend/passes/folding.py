@@ -1,35 +1,31 @@
 """Folds constant arithmetic and padding into the layers beside it."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir.encoding import Array, ChannelEncoding, Encoding
+from hexport.backend.ir import ops, weights
+from hexport.backend.ir.definition import Operator
+from hexport.backend.ir.encoding import Array, Encoding
 from hexport.backend.ir.graph import FLOAT, Node, Tensor
-from hexport.backend.ir.interpreter import as_torch
-from hexport.backend.ir.kinds import ADD, CHANNEL_AXES, MULTIPLY, NORMS
-from hexport.backend.passes.engine import Rewriter
+from hexport.backend.passes.engine import (
+    Match,
+    Rewriter,
+    anything,
+    constant,
+    rewrite,
+    scalar,
+)
 
 _LARGEST_FOLDED = 1e4
+_LINEAR = ops.Add, ops.Multiply
 
 
-def output_axis(layer: Node) -> int:
-    return CHANNEL_AXES[layer.op][1] if layer.op in CHANNEL_AXES else 0
-
-
-def scaled(weight: Tensor, axis: int, factors: Array) -> Tensor:
-    """The weights with each slice along `axis` multiplied, on the same grid where there is one."""
-    assert weight.data is not None
-    spread = factors.astype(FLOAT).reshape(-1, *[1] * (len(weight.shape) - 1 - axis))
-    old, uniform = weight.encoding, factors.min() == factors.max() > 0
-    encoding: Encoding | ChannelEncoding | None = None
-    if isinstance(old, ChannelEncoding) and (old.axis == axis or uniform):
-        ratios = np.where(factors == 0, 1, abs(factors)) if old.axis == axis else factors[0]
-        encoding = replace(old, scales=(old.scales * ratios).astype(FLOAT))
-    elif isinstance(old, Encoding) and uniform:
-        encoding = replace(old, scale=old.scale * float(factors[0]))
-    return Tensor.of((as_torch(weight.data) * as_torch(spread)).numpy(), encoding)
+def _has_weights(op: Operator) -> bool:
+    return bool(op.weight_axes or op.normalizes)
 
 
 def _by_channel(x: Value, constant: Array) -> Array | None:
@@ -46,121 +42,132 @@ def _by_channel(x: Value, constant: Array) -> Array | None:
     return vector if (vector[channel] == constant).all() else None
 
 
-def fold_into_layer(g: Rewriter, node: Node) -> Value | None:
+def _is_mild(g: Rewriter, node: Node, layer: Node) -> bool:
+    x, number = node.inputs
+    return x.shape == node.output.shape and abs(number.data).max() < _LARGEST_FOLDED
+
+
+_LAYER = Match(_has_weights, anything, constant, constant, sole=True, past_views=True)
+
+
+@rewrite(Match(_LINEAR, _LAYER, constant), when=_is_mild, optional=True)
+def fold_into_layer(g: Rewriter, node: Node, layer: Node) -> Value | None:
     """conv(x, w, b) * m + a  =>  conv(x, w * m, b * m + a), and so for linear layers and norms."""
-    if node.op not in (ADD, MULTIPLY) or (constant := node.inputs[1].data) is None:
+    x, (source, weight, bias) = g.view(node.inputs[0], sole=True), layer.inputs
+    if (vector := _by_channel(x, node.inputs[1].data)) is None:
         return None
-    x = g.view(node.inputs[0], sole=True)
-    layer = g.sole_producer(x.tensor, *CHANNEL_AXES, *NORMS)
-    if not layer or x.shape != node.output.shape or not abs(constant).max() < _LARGEST_FOLDED:
-        return None
-    source, weight, bias = layer.inputs
-    if weight.data is None or bias.data is None or (vector := _by_channel(x, constant)) is None:
-        return None
-    if node.op == MULTIPLY:
-        weight, bias = scaled(weight, output_axis(layer), vector), Tensor.of(bias.data * vector)
-    else:
-        bias = Tensor.of(bias.data + vector)
-    encoding = node.output.encoding or _rescaled(layer.output, node, vector)
+    encoding, old = node.output.encoding, layer.output.encoding
+    if node.op is ops.Multiply:
+        weight = weights.scaled(weight, layer.weight_axes[1], vector)
+        if not encoding and isinstance(old, Encoding) and vector.min() == vector.max() > 0:
+            encoding = replace(old, scale=old.scale * float(vector[0]))
+    bias = weights.constant(bias.data * vector if node.op is ops.Multiply else bias.data + vector)
     return replace(x, tensor=g.again(layer, source, weight, bias, encoding=encoding))
 
 
-def _rescaled(tensor: Tensor, node: Node, vector: Array) -> Encoding | None:
-    old = tensor.encoding
-    if isinstance(old, Encoding) and node.op == MULTIPLY and vector.min() == vector.max() > 0:
-        return replace(old, scale=old.scale * float(vector[0]))
-    return None
+def _is_repeated(g: Rewriter, outer: Node, inner: Node) -> bool:
+    first, second = inner.inputs[1], outer.inputs[1]
+    grows = math.prod(np.broadcast_shapes(first.shape, second.shape)) > max(first.size, second.size)
+    is_alike = outer.op is inner.op and outer.output.shape == inner.output.shape
+    return is_alike and outer.output.dtype == FLOAT and not grows
 
 
-def merge_constants(g: Rewriter, node: Node) -> Tensor | None:
+@rewrite(
+    Match(_LINEAR, Match(_LINEAR, anything, constant, sole=True), constant),
+    _is_repeated,
+    optional=True,
+)
+def merge_constants(g: Rewriter, outer: Node, inner: Node) -> Tensor:
     """(x + a) + b  =>  x + (a + b), and so for products."""
-    inner = node.op in (ADD, MULTIPLY) and g.sole_producer(node.inputs[0], node.op)
-    if not inner or node.output.dtype != FLOAT or inner.output.shape != node.output.shape:
-        return None
-    first, second = inner.inputs[1], node.inputs[1]
-    if first.data is None or second.data is None:
-        return None
-    merged = g.map(node.op, g.value(first), g.value(second)).compact().stored()
-    if merged.size > max(first.size, second.size):
-        return None
-    return g.again(node, inner.inputs[0], merged)
+    merged = g.value(inner.inputs[1]).broadcast(outer.op, g.value(outer.inputs[1]))
+    return g.again(outer, inner.inputs[0], merged.compact().stored())
 
 
-def _scalar(node: Node | None) -> float | None:
-    factor = node.inputs[1].data if node and node.op == MULTIPLY else None
-    return float(factor.item()) if factor is not None and factor.size == 1 else None
-
-
-def fold_scale_forward(g: Rewriter, node: Node) -> Tensor | None:
-    """linear(x * s, w)  =>  linear(x, w * s), and the same for norms and softmax."""
-    if node.op not in (*CHANNEL_AXES, *NORMS, "Softmax"):
-        return None
-    x = g.view(node.inputs[0])
-    product = g.producer(x.tensor, MULTIPLY)
-    factor = _scalar(product)
-    if not product or not factor or not 1 / _LARGEST_FOLDED < factor < _LARGEST_FOLDED:
-        return None
-    if product.output.encoding and not product.inputs[0].encoding:
-        return None
-    source, rest = replace(x, tensor=product.inputs[0]).stored(), node.inputs[1:]
-    if node.op == "Softmax":
-        return g.again(node, source, beta=node.params.get("beta", 1.0) * factor)
-    if node.op in NORMS:
-        return g.again(node, source, *rest, epsilon=node.params["epsilon"] / factor**2)
-    if rest[0].data is None:
-        return None
-    factors = np.full(node.output.shape[-1], factor)
-    return g.again(node, source, scaled(rest[0], output_axis(node), factors), rest[1])
-
-
-def scale_before_product(g: Rewriter, node: Node) -> Value | None:
-    """(q @ k) * s  =>  (q * s) @ k, where the scale can fold into q's layer or q is smaller."""
-    factor = _scalar(node)
-    x = g.view(node.inputs[0], sole=True) if factor and 0 < factor < 1 else None
-    product = x and g.sole_producer(x.tensor, "MatMul")
-    if not x or not product or not factor or x.shape != node.output.shape:
-        return None
-    first = g.view(product.inputs[0], sole=True)
-    folds = g.sole_producer(first.tensor, *CHANNEL_AXES)
-    if not folds and (first.tensor.encoding or first.size >= x.size):
-        return None
-    moved = (first * factor).stored()
-    return replace(
-        x, tensor=g.again(product, moved, product.inputs[1], encoding=node.output.encoding)
+def _takes_the_scale(g: Rewriter, node: Node, product: Node) -> bool:
+    x, factor = product.inputs
+    loses_encoding = product.output.encoding and not x.encoding
+    can_scale = not node.op.weight_axes or node.inputs[1].is_constant
+    return (
+        can_scale
+        and not loses_encoding
+        and 1 / _LARGEST_FOLDED < factor.data.item() < _LARGEST_FOLDED
     )
 
 
-def split_layer(g: Rewriter, node: Node) -> Tensor | None:
+_SCALING = Match(ops.Multiply, anything, scalar, past_views=True)
+
+
+@rewrite(
+    Match(lambda op: op.absorbs_scale and not op.ranks, _SCALING), _takes_the_scale, optional=True
+)
+def fold_scale_forward(g: Rewriter, node: Node, product: Node) -> Tensor:
+    """linear(x * s, w)  =>  linear(x, w * s), and the same for norms and softmax."""
+    x, factor = (
+        replace(g.view(node.inputs[0]), tensor=product.inputs[0]),
+        product.inputs[1].data.item(),
+    )
+    operands, params = absorbing(node, factor)
+    return g.again(node, x.stored(), *operands, **params)
+
+
+def absorbing(node: Node, factor: float) -> tuple[list[Tensor], dict[str, Any]]:
+    """The other operands and the parameters with which it acts as on `factor` times its first."""
+    others = node.inputs[1:]
+    if node.op is ops.Softmax:
+        return others, {"beta": node.params.get("beta", 1.0) * factor}
+    if node.op.normalizes:
+        return others, {"epsilon": node.params["epsilon"] / factor**2}
+    return [*(weights.scaled(t, 0, np.array([factor])) for t in others[:1]), *others[1:]], {}
+
+
+def _is_cheaper_before(g: Rewriter, node: Node, product: Node) -> bool:
+    (scores, factor), first = node.inputs, g.view(product.inputs[0], sole=True)
+    layer = g.sole_producer(first.tensor)
+    pays = (layer and layer.op.weight_axes) or not (
+        first.tensor.encoding or first.size >= scores.size
+    )
+    return bool(pays) and 0 < factor.data.item() < 1 and scores.shape == node.output.shape
+
+
+_PRODUCT = Match(ops.MatMul, sole=True, past_views=True)
+
+
+@rewrite(Match(ops.Multiply, _PRODUCT, scalar), when=_is_cheaper_before, optional=True)
+def scale_before_product(g: Rewriter, node: Node, product: Node) -> Value:
+    """(q @ k) * s  =>  (q * s) @ k, where the scale can fold into q's layer or q is smaller."""
+    moved = (g.view(product.inputs[0], sole=True) * node.inputs[1].data.item()).stored()
+    scores = g.again(product, moved, product.inputs[1], encoding=node.output.encoding)
+    return replace(g.view(node.inputs[0], sole=True), tensor=scores)
+
+
+def _is_only_sliced(g: Rewriter, node: Node, layer: Node) -> bool:
+    readers, whole = g.readers[layer.output], layer.output
+    by_channel = all(n.op is node.op and n.output.shape[:-1] == whole.shape[:-1] for n in readers)
+    is_cut_once = 0 < sum(reader.output.size for reader in readers) <= whole.size
+    return by_channel and is_cut_once and not getattr(layer.inputs[1].encoding, "axis", 0)
+
+
+_DENSE = Match(ops.FullyConnected, anything, constant, constant)
+
+
+@rewrite(Match(ops.StridedSlice, _DENSE), when=_is_only_sliced, optional=True)
+def split_layer(g: Rewriter, node: Node, layer: Node) -> Tensor:
     """linear(x, w)[..., a:b]  =>  linear(x, w[a:b]): a fused q, k and v each get a range."""
-    layer = node.op == "StridedSlice" and g.producer(node.inputs[0], "FullyConnected")
-    if not layer or node.output.shape[:-1] != layer.output.shape[:-1]:
-        return None
-    readers = g.readers[layer.output]
-    if not readers or any(other.op != node.op for other in readers):
-        return None
-    if sum(other.output.size for other in readers) > layer.output.size:
-        return None
-    kept, (source, weight, bias) = slice(*node.params["ranges"][-1]), layer.inputs
-    assert weight.data is not None and bias.data is not None
-    encoding = weight.encoding
-    if isinstance(encoding, ChannelEncoding):
-        if encoding.axis:
-            return None
-        multipliers = None if encoding.multipliers is None else encoding.multipliers[kept]
-        encoding = replace(encoding, scales=encoding.scales[kept], multipliers=multipliers)
-    parts = Tensor.of(weight.data[kept], encoding), Tensor.of(bias.data[kept])
-    return g.again(layer, source, *parts, shape=node.output.shape)
+    (start, _, step), count = node.params["ranges"][-1], node.output.shape[-1]
+    parts = (g.slice(tensor, 0, start, count, step) for tensor in layer.inputs[1:])
+    return g.again(
+        layer, layer.inputs[0], *parts, encoding=node.output.encoding or layer.output.encoding
+    )
 
 
-def fold_padding(g: Rewriter, node: Node) -> Tensor | None:
-    """conv(pad(x))  =>  conv(x) with more padding of its own."""
-    if node.op not in ("Conv2d", "DepthWiseConv2d"):
-        return None
+@rewrite(Match((ops.Conv2d, ops.DepthWiseConv2d), Match(ops.Pad)), optional=True)
+def fold_padding(g: Rewriter, node: Node, _: Node) -> Tensor | None:
+    """conv(pad(x))  =>  conv(x) with more padding of its own, as far as its kernel reaches."""
     source, amounts = node.inputs[0], np.array(node.params["pad_amount"])
-    reach = (np.array(node.inputs[1].shape[:2]) - 1) * node.params["dilation"]
-    while pad := g.producer(source, "Pad"):
+    reach = np.array(ops.reach(node.inputs[1].shape[:2], node.params.get("dilation")))
+    while pad := g.producer(source, ops.Pad):
         extra = np.array(pad.params["pad_amount"])
-        if extra[[0, 3]].any() or (amounts + extra[1:3] > reach[:, None]).any():
+        if extra[[0, 3]].any() or (amounts + extra[1:3] >= reach[:, None]).any():
             break
         source, amounts = pad.inputs[0], amounts + extra[1:3]
     if source is node.inputs[0] or (node.inputs[0].encoding and not source.encoding):

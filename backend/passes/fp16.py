@@ -5,31 +5,24 @@ they can be. Failing that, arithmetic moves to the CPU. Layers and activations m
 user's own example needs it.
 """
 
-import contextlib
 import enum
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
-from torch.fx import Node as FxNode
 
 from hexport.backend.analysis import hazards
 from hexport.backend.analysis.fp16_trials import Trial
 from hexport.backend.analysis.values import EXACT_INTEGERS, Facts, Trait, Values
-from hexport.backend.errors import HexportError, RefusedError
-from hexport.backend.frontend.translate import translate
-from hexport.backend.frontend.value_survey import Scenario, Survey
-from hexport.backend.ir import kinds
+from hexport.backend.frontend.value_survey import Scenario
+from hexport.backend.ir import ops
 from hexport.backend.ir.graph import HALF_MAX, Graph, Node, Tensor
-from hexport.backend.passes import rescaling, simplify
+from hexport.backend.passes import rescaling
 
 SCALES_AN_END = "it scales values that would not fit fp16, so that the layers beside it can stay"
 
 _TOO_SMALL = "its values are too small for fp16"
 _ROOM_ABOVE_EXAMPLE, _ROOM_ABOVE_OTHERS = 4, 1.5
-_COPIES = kinds.REARRANGEMENTS | {"Cast"}
-_EXP = "ElementWiseExp"
-_OUTGROW_ANY_FORMAT = {kinds.DIVIDE, _EXP, "ElementWisePower", "ElementWiseRsqrt"}
 
 
 class Ends(enum.Enum):
@@ -41,21 +34,15 @@ class Ends(enum.Enum):
     ALWAYS = enum.auto()
 
 
-class EndsOutOfRange(Exception):
-    """The graph would be right if the CPU divided these inputs, and multiplied these outputs."""
-
-    def __init__(self, graph: Graph, factors: Mapping[Tensor, float]) -> None:
-        self.graph, self.factors = graph, factors
-
-
 class Guard:
     def __init__(self, graph: Graph, given: Mapping[Tensor, Facts], results: set[Tensor]) -> None:
-        """Raises RefusedError for what is unsafe on any input. `results` are the program's own."""
-        self.graph, self._given, self._results = graph, given, results
-        self._values = Values(graph, given)
+        """What must leave goes into the graph's refusals. `results` are the program's own."""
+        self._whole, self._given, self._results = graph, given, results
+        self.graph, self._values = graph.spelled_out(), Values(graph, given)
         self._trials: list[tuple[Scenario, Trial]] = []
-        if reasons := hazards.escaping_constants(self._values):
-            raise RefusedError(reasons)
+        self.end_factors: dict[Tensor, float] = {}
+        """It would be right if the CPU divided these inputs, and multiplied these outputs."""
+        graph.refusals |= hazards.escaping_constants(self._values)
 
     def run(self, scenario: Scenario, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """The graph's outputs, for the inputs that it gets in the scenario."""
@@ -73,9 +60,10 @@ class Guard:
         if may_move and all(map(rescaling.is_movable, self._touching(past))):
             return False
         return any(
-            node.op in _OUTGROW_ANY_FORMAT
+            node.op.explodes
             and past.isdisjoint(node.inputs)
-            and trial.peaks.get(node.output, 0) > (EXACT_INTEGERS if node.op == _EXP else HALF_MAX)
+            and trial.peaks.get(node.output, 0)
+            > (EXACT_INTEGERS if node.op == ops.Exp else HALF_MAX)
             for node in self.graph.nodes
         )
 
@@ -92,10 +80,11 @@ class Guard:
             seeds = {tensor for tensor, peak in wanted.items() if HALF_MAX < peak < math.inf}
         factors, at_ends = rescaling.choose(self.graph, seeds, peaks, wanted, ends == Ends.ALWAYS)
         if at_ends and ends != Ends.NEVER:
-            raise EndsOutOfRange(self.graph, at_ends)
-        if not factors:
+            self.end_factors = at_ends
+        if not factors or self.end_factors:
             return False
-        rescaling.apply(self.graph, factors)
+        rescaling.apply(self._whole, factors)
+        self.graph = self._whole.spelled_out()
         self._values, trials, self._trials = Values(self.graph, self._given), self._trials, []
         for scenario, trial in trials:
             self.run(scenario, trial.inputs)
@@ -105,16 +94,9 @@ class Guard:
         """The nodes with all that leads to them, of those that no layer comes before."""
         given = set(self.graph.inputs)
         for node in self.graph.nodes:
-            if node.op in kinds.ARITHMETIC and all(
-                t in given or t.data is not None for t in node.inputs
-            ):
+            if node.op.is_arithmetic and given.issuperset(node.computed):
                 given.update(node.outputs)
-        needed, chain = {node.output for node in last} & given, []
-        for node in reversed(self.graph.nodes):
-            if not needed.isdisjoint(node.outputs):
-                needed.update(node.inputs)
-                chain.append(node)
-        return chain
+        return self.graph.needed_for({node.output for node in last} & given)
 
     def _touching(self, tensors: set[Tensor]) -> list[Node]:
         return [n for n in self.graph.nodes if not tensors.isdisjoint((*n.inputs, *n.outputs))]
@@ -126,7 +108,9 @@ class Guard:
         past = self._unmasked(trial.above(HALF_MAX))
         if not past.isdisjoint(self.graph.outputs) or trial.is_spoiled_by(past):
             nodes = self._touching(past)
-            exponents = self._arithmetic_behind(n for n in nodes if n.op == _EXP)  # It magnifies.
+            exponents = self._arithmetic_behind(
+                n for n in nodes if n.op == ops.Exp
+            )  # It magnifies.
             return [*nodes, *exponents], "its values are past fp16's 65504 or not finite"
         for nodes, fault in (
             (trial.wide_angles, "fp16 is too coarse for angles this large"),
@@ -145,14 +129,14 @@ class Guard:
         factors = {
             n.inputs[1]
             for n in self.graph.nodes
-            if n.op == kinds.MULTIPLY and self._values[n.inputs[1]].has(Trait.HUGE)
+            if n.op is ops.Multiply and self._values[n.inputs[1]].has(Trait.HUGE)
         }
         if trial.is_spoiled_by(factors):
             return self._touching(factors), "it multiplies by a constant past fp16's 65504"
         return None
 
     def settle(self, ends: Ends, has_cpu: bool) -> list[str]:
-        """Rescale the graph, or raise. Returns a note on each trial that it still fails."""
+        """Rescale the graph if that is enough. Returns a note on each trial that it still fails."""
         exploding = {
             trial: where for where, trial in self._trials if self._explodes(where, trial, has_cpu)
         }
@@ -170,7 +154,7 @@ class Guard:
                 may_raise_faint = False
                 if self._rescale(ends, self._trials[index][1].faint):
                     fault = self._fault(*self._trials[index])
-            if not fault:
+            if not fault or self.end_factors:
                 continue
             (nodes, what), scenario = fault, self._trials[index][0]
             reason = f"{_where(scenario)}, {what}"
@@ -178,39 +162,15 @@ class Guard:
             if not scenario.is_example:
                 fixed = {n.origin for n in self.graph.nodes if not rescaling.is_movable(n)}
                 if not fixed.isdisjoint(reasons):  # Moving only a view would save nothing.
-                    reasons = self.graph.blame([n for n in nodes if n.op not in _COPIES], reason)
+                    reasons = self.graph.blame(
+                        [n for n in nodes if not (n.op.rearranges or n.op.converts)], reason
+                    )
                 reasons = {origin: reason for origin in reasons if origin not in fixed}
             if reasons:
-                raise RefusedError(reasons)
+                self.graph.refusals |= reasons
+                break
             notes.append(f"A layer or an activation is unsafe: {reason}.")
         return notes
-
-
-def guarded(
-    survey: Survey,
-    nodes: Sequence[FxNode],
-    inputs: Sequence[FxNode],
-    outputs: Sequence[FxNode],
-    edge: bool,
-    in_fp16: bool,
-) -> Guard:
-    """These nodes as a simplified graph, ready to be tried on the survey's scenarios."""
-    graph = translate(survey.program, nodes, inputs, outputs, edge, survey.finite_masks)
-    simplify(graph, in_fp16)
-    given = dict(zip(graph.inputs, map(survey.facts, inputs), strict=True))
-    final = set(survey.program.graph.output_node().all_input_nodes)
-    ends = zip(graph.outputs, outputs, strict=True)
-    return Guard(graph, given, {tensor for tensor, node in ends if node in final})
-
-
-@contextlib.contextmanager
-def unless_out_of_domain(scenario: Scenario) -> Iterator[None]:
-    """Made-up inputs can make the model itself fail, as when they become an index."""
-    try:
-        yield
-    except (RuntimeError, IndexError, ValueError) as error:
-        if scenario.is_example or isinstance(error, HexportError):
-            raise
 
 
 def _where(scenario: Scenario) -> str:

@@ -7,54 +7,38 @@ import numpy as np
 from networkx.utils import UnionFind
 
 from hexport.backend.analysis.fp16_trials import SMALLEST_PRECISE
-from hexport.backend.ir import kinds
+from hexport.backend.ir import ops, weights
 from hexport.backend.ir.graph import FLOAT, HALF_MAX, Graph, Node, Tensor
-from hexport.backend.passes.folding import scaled
+from hexport.backend.passes.attention import recognize_attention
+from hexport.backend.passes.engine import Choices
+from hexport.backend.passes.folding import absorbing
 
-_PROPORTIONAL = (
-    kinds.MOVES
-    | kinds.PICKS
-    | kinds.CLAMPS
-    | {kinds.ADD, kinds.SUBTRACT, "ElementWiseAbs", "Prelu"}
-    | {"CumulativeSum", "PoolAvg2d", "ReduceMean", "ReduceSum", "ResizeBilinear"}
-)
-"""Halving all their real operands halves the result."""
-_DEGREES: dict[str, tuple[float, ...]] = {
-    kinds.MULTIPLY: (1, 1),
-    kinds.DIVIDE: (1, -1),
-    "MatMul": (1, 1),
-    "ElementWiseSquareRoot": (0.5,),
-    "ElementWiseRsqrt": (-0.5,),
-}
-"""The power to which each operand's scale reaches the result."""
-_ABSORB = {*kinds.CHANNEL_AXES, *kinds.NORMS, "Softmax", "Argmax", "Argmin"}
-_MOVABLE = kinds.ARITHMETIC - kinds.ACTIVATIONS - {"PoolMax2d"}
 _RAISED_PEAK = 1024
 """Values that are too small are brought up to about this."""
 
 
 def is_movable(node: Node) -> bool:
     """Whether it is arithmetic, and not a layer or an activation."""
-    return node.op in _MOVABLE
+    return node.op.is_arithmetic and not (node.op.activation or node.op.slides)
 
 
 def _scaled_alike(node: Node) -> list[Tensor]:
-    operands = node.inputs[:1] if node.op == "Prelu" else node.inputs
+    operands = node.inputs[:1] if node.op is ops.Prelu else node.inputs
     return [tensor for tensor in (*operands, *node.outputs) if tensor.dtype == FLOAT]
 
 
 def _adapts(node: Node) -> bool:
     """Whether it can read and write any scale, with no value at its true size on the way."""
-    has_weights = all(tensor.data is not None for tensor in node.inputs[1:])
-    return node.op in _PROPORTIONAL or node.op in _DEGREES or (node.op in _ABSORB and has_weights)
+    has_weights = all(tensor.is_constant for tensor in node.inputs[1:])
+    return node.op.proportional or bool(node.op.degrees) or (node.op.absorbs_scale and has_weights)
 
 
 def _regions(graph: Graph, seeds: set[Tensor]) -> list[set[Tensor]]:
     """For each seed, all that must share its scale."""
-    groups = UnionFind(seed for seed in seeds if seed.data is None)
+    groups = UnionFind(seed for seed in seeds if not seed.is_constant)
     for node in graph.nodes if seeds else ():
-        if node.op in _PROPORTIONAL:
-            groups.union(*(tensor for tensor in _scaled_alike(node) if tensor.data is None))
+        if node.op.proportional:
+            groups.union(*(tensor for tensor in _scaled_alike(node) if not tensor.is_constant))
     ends = {*graph.inputs, *graph.outputs}
     found = (region for region in groups.to_sets() if not region.isdisjoint(seeds))
     return [region for region in found if region.isdisjoint(ends)]
@@ -83,7 +67,7 @@ def choose(
             node
             for tensor, node in around
             if not _adapts(node) and not _fits(peaks.get(tensor, 1), factor)
-            if not (factor > 1 and node.op in ("Sigmoid", "Tanh"))
+            if not (factor > 1 and node.op.saturates and node.op.activation)
         ]
         at_ends = [t for node in stuck for t in (node.inputs[0], node.output) if t.name]
         if factor == 1 or (factor > 1 and top <= HALF_MAX) or len(at_ends) < len(stuck):
@@ -109,16 +93,15 @@ class _Rescaler:
         self.factors, self.nodes = factors, list[Node]()
 
     def times(self, x: Tensor, ratio: float, like: Node, result: Tensor | None = None) -> Tensor:
-        if x.data is not None:
-            with np.errstate(over="ignore"):  # A mask may become -inf.
-                return x if ratio == 1 else scaled(x, 0, np.full(x.shape[0], ratio))
+        if x.is_constant:
+            return x if ratio == 1 else weights.scaled(x, 0, np.array([ratio]))
         if ratio == 1 and not result:
             return x
         step = _as_one_step(ratio)
-        factor = Tensor.of(np.full([1] * len(x.shape), step, FLOAT))
+        factor = weights.constant(np.full([1] * len(x.shape), step, FLOAT))
         written = result if result and step == ratio else Tensor(x.shape)
         self.nodes.append(
-            Node(kinds.MULTIPLY, [x, factor], [written], {}, like.origin, like.needs_float)
+            Node(ops.Multiply, [x, factor], [written], {}, like.origin, like.needs_float)
         )
         return written if step == ratio else self.times(written, ratio / step, like, result)
 
@@ -127,13 +110,13 @@ class _Rescaler:
         written, excess = self.factors.get(node.output, 1.0), 1.0
         if set(read) == {written} == {1}:
             pass
-        elif node.op in _PROPORTIONAL:
+        elif node.op.proportional:
             self._scale_constants(node, 1 / written)
-        elif node.op in _DEGREES:
-            degrees = _DEGREES[node.op]
+        elif node.op.degrees:
+            degrees = node.op.degrees
             excess = math.prod(map(pow, read, degrees)) / written
-            last = len(degrees) - 1 if node.inputs[-1].data is not None else 0
-            if excess < 1 or node.inputs[last].data is not None:
+            last = len(degrees) - 1 if node.inputs[-1].is_constant else 0
+            if excess < 1 or node.inputs[last].is_constant:
                 ratio = excess ** (1 / degrees[last])
                 node.inputs[last], excess = self.times(node.inputs[last], ratio, node), 1
         elif _adapts(node):
@@ -147,29 +130,22 @@ class _Rescaler:
             self.times(node.output, excess, node, result)
 
     def _scale_constants(self, node: Node, ratio: float) -> None:
-        constants = {tensor for tensor in _scaled_alike(node) if tensor.data is not None}
+        constants = {tensor for tensor in _scaled_alike(node) if tensor.is_constant}
         node.inputs = [self.times(t, ratio, node) if t in constants else t for t in node.inputs]
         for limit in node.params.keys() & {"min_value", "max_value"}:
             node.params[limit] *= ratio
 
     def _absorb(self, node: Node, read: float, written: float) -> float:
         """Fold the scales into the node. Returns what its result is still to be multiplied by."""
-        if node.op == "Softmax":
-            node.params["beta"] = node.params.get("beta", 1.0) * read
-        if node.op in kinds.NORMS:
-            node.params["epsilon"] /= read**2
-        if node.op not in kinds.LAYERS:
-            return 1 / written
-        gain = (1 if node.op in kinds.NORMS else read) / written
-        node.inputs[1:] = (
-            self.times(node.inputs[1], gain, node),
-            self.times(node.inputs[2], 1 / written, node),
-        )
-        return 1
+        node.inputs[1:], changes = absorbing(node, read)
+        node.params |= changes
+        node.inputs[1:] = [self.times(tensor, 1 / written, node) for tensor in node.inputs[1:]]
+        return 1 if node.op.is_layer else 1 / written
 
 
 def apply(graph: Graph, factors: Mapping[Tensor, float]) -> None:
     rescaler = _Rescaler(factors)
-    for node in graph.nodes:
+    for node in graph.steps:
         rescaler.add(node)
     graph.nodes = rescaler.nodes
+    recognize_attention.run(graph, Choices())

@@ -8,15 +8,13 @@ import math
 from typing import Any, NamedTuple
 
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir.encoding import ChannelEncoding
+from hexport.backend.ir import ops
 from hexport.backend.ir.graph import Graph, Node, Shape, Tensor
-from hexport.backend.ir.kinds import ADD, ELEMENTWISE, MULTIPLY, SELECT
-from hexport.backend.passes.engine import Rewriter
+from hexport.backend.passes.engine import Choices, Match, Rewriter, rewrite, whole_pass
 
 _BLOCK_HEIGHT, _BLOCK_WIDTH = 8, 4
 _SHORT_ROWS = 256
 _FEWEST_TOKENS = 16
-_LEADERS = {"FullyConnected", "MatMul", "LayerNorm", "RmsNorm", "Softmax"}
 
 
 class Grid(NamedTuple):
@@ -39,29 +37,23 @@ def _best_height(tokens: int) -> int:
 def _along_last_axis(node: Node) -> bool:
     """Whether each token's result depends on that token alone."""
     last = len(node.output.shape) - 1
-    if node.op in ("Softmax", "Concat"):
+    if node.op in (ops.Softmax, ops.Concat):
         return bool(node.params["axis"] == last)
-    if node.op in ("StridedSlice", "Reshape"):
-        kept = slice(-1) if node.op == "StridedSlice" else slice(-1, None)
+    if node.op in (ops.StridedSlice, ops.Reshape):
+        kept = slice(-1) if node.op is ops.StridedSlice else slice(-1, None)
         return node.inputs[0].shape[kept] == node.output.shape[kept]
-    if node.op == "MatMul":
+    if node.op is ops.MatMul:
         a, b = node.inputs
         same_rows = a.shape[:-1] == node.output.shape[:-1]
         return same_rows and not node.params["transpose_in0"] and math.prod(b.shape[1:-2]) == 1
-    return node.op in ELEMENTWISE or node.op in _LEADERS
+    return node.op.elementwise or node.op.by_token
 
 
 def as_convolution(g: Rewriter, node: Node, image: Tensor) -> Tensor:
     weight = g.value(node.inputs[1]).transpose().unsqueeze(0).unsqueeze(0).stored()
-    params: dict[str, Any] = {
-        "stride": [1, 1],
-        "pad_amount": [[0, 0], [0, 0]],
-        "dilation": [1, 1],
-        "group": 1,
-    }
-    shape = (*image.shape[:3], node.output.shape[-1])
+    params: dict[str, Any] = {"stride": [1, 1], "pad_amount": [[0, 0]] * 2, "dilation": [1, 1]}
     return g.emit(
-        "Conv2d", [image, weight, node.inputs[2]], shape, encoding=node.output.encoding, **params
+        ops.Conv2d, image, weight, node.inputs[2], encoding=node.output.encoding, **params, group=1
     )
 
 
@@ -74,8 +66,8 @@ def _is_short_8_bit(product: Node) -> bool:
 
 
 class _Tiler:
-    def __init__(self, graph: Graph, height: int | None) -> None:
-        self.g, self.height = Rewriter(graph), height
+    def __init__(self, graph: Graph, choices: Choices) -> None:
+        self.g, self.height = Rewriter(graph, choices), choices.tile_height
         self.consumers = graph.consumers()
         self.tiled: dict[Tensor, tuple[Grid, Tensor]] = {}
         """The results that were computed as images."""
@@ -83,13 +75,18 @@ class _Tiler:
         """The nodes that are worth starting an image for."""
         read: set[Tensor] = set()
         for node in reversed(graph.nodes):
-            feeds_leader = node.output in read and node.op in (ADD, MULTIPLY, SELECT, "Reshape")
-            if (node.op in _LEADERS or feeds_leader) and _along_last_axis(node):
+            feeds_leader = node.output in read and node.op in (
+                ops.Add,
+                ops.Multiply,
+                ops.Select,
+                ops.Reshape,
+            )
+            if (node.op.by_token or feeds_leader) and _along_last_axis(node):
                 self.leaders.add(node)
                 read.update(
                     t
-                    for t in node.inputs[: 1 if node.op in _LEADERS else None]
-                    if t.size == node.output.size or node.op in _LEADERS
+                    for t in node.inputs[: 1 if node.op.by_token else None]
+                    if t.size == node.output.size or node.op.by_token
                 )
 
     def grid_for(self, node: Node) -> Grid | None:
@@ -97,18 +94,20 @@ class _Tiler:
         rows = math.prod(shape[:-1])
         inherited = [
             self.tiled[t][0]
-            for t in node.inputs[: 1 if node.op in _LEADERS else None]
+            for t in node.inputs[: 1 if node.op.by_token else None]
             if t in self.tiled
         ]
-        matrices = math.prod(node.inputs[1].shape[:-2]) if node.op == "MatMul" else 1
+        matrices = math.prod(node.inputs[1].shape[:-2]) if node.op is ops.MatMul else 1
         fitting = (g for g in inherited if g.batch * g.tokens == rows and matrices in (1, g.batch))
         if grid := next(fitting, None):
-            if node.op == "StridedSlice" and self._is_integer_multiplier(node.output):
+            if node.op is ops.StridedSlice and self._is_integer_multiplier(node.output):
                 return None  # Dropping the padding once, before the heads part, costs less.
-            if node.op not in ("FullyConnected", "MatMul"):
+            if node.op not in (ops.FullyConnected, ops.MatMul):
                 return grid
             batch = grid.batch
-        elif node not in self.leaders or node.op == "Reshape" or (len(shape) == 4 and shape[1] > 1):
+        elif (
+            node not in self.leaders or node.op is ops.Reshape or (len(shape) == 4 and shape[1] > 1)
+        ):
             return None
         else:
             batch = shape[0] if matrices > 1 or (len(shape) > 2 and shape[-2] >= 64) else 1
@@ -116,15 +115,15 @@ class _Tiler:
             return None
         height = min(self.height or _best_height(tokens), tokens)
         width = -(-tokens // height)
-        if node.op == "MatMul" and _is_short_8_bit(node) and height % 4 == 0:
+        if node.op is ops.MatMul and _is_short_8_bit(node) and height % 4 == 0:
             height, width = 4, width * height // 4
         return Grid(batch, tokens, height, width)
 
     def _is_integer_multiplier(self, tensor: Tensor) -> bool:
         return bool(tensor.encoding) and all(
             self._is_integer_multiplier(node.output)
-            if node.op == "Reshape"
-            else node.op == "MatMul" and node.inputs[0] is not tensor
+            if node.op is ops.Reshape
+            else node.op is ops.MatMul and node.inputs[0] is not tensor
             for node in self.consumers[tensor]
         )
 
@@ -149,7 +148,7 @@ class _Tiler:
         if spare := grid.height * grid.width - grid.tokens:
             # Copies of real tokens, since made-up ones might overflow.
             stored = rows.stored()
-            rows = g.concat([g.value(stored), g.slice(stored, 2, 0, spare)], 2)
+            rows = g.concat([g.value(stored), g.value(g.slice(stored, 2, 0, spare))], 2)
             rows.tensor.encoding = stored.encoding
         return rows.reshape(rows.shape[0], grid.height, grid.width, -1).stored()
 
@@ -162,48 +161,44 @@ class _Tiler:
             node.inputs = [self.plain(tensor) for tensor in node.inputs]
             g.add(node)
             return
-        if node.op == "Reshape":
+        if node.op is ops.Reshape:
             self.tiled[node.output] = self.tiled[node.inputs[0]]
             return
-        count = 1 if node.op in _LEADERS else len(node.inputs)
+        count = 1 if node.op.by_token else len(node.inputs)
         operands = [self.image(tensor, grid, node.output.shape) for tensor in node.inputs[:count]]
         operands += [self.plain(tensor) for tensor in node.inputs[count:]]
-        shape = (grid.batch, grid.height, grid.width, node.output.shape[-1])
-        if node.op == "StridedSlice":
+        if node.op is ops.StridedSlice:
             start, _, step = node.params["ranges"][-1].tolist()
-            result = g.slice(operands[0], 3, start, shape[-1], step).tensor
+            result = g.slice(operands[0], 3, start, node.output.shape[-1], step)
             result.encoding = node.output.encoding
-        elif node.op == "FullyConnected":
+        elif node.op is ops.FullyConnected:
             result = as_convolution(g, node, operands[0])
         else:
-            if node.op == "MatMul":
+            if node.op is ops.MatMul:
                 operands[1] = g.value(operands[1]).reshape(-1, 1, *operands[1].shape[-2:]).stored()
             moved = {key: last for key, last in (("axis", 3), ("axes", [3])) if key in node.params}
-            result = g.again(node, *operands, shape=shape, **moved)
+            result = g.again(node, *operands, **moved)
         self.tiled[node.output] = grid, result
 
 
-def tile_tokens(graph: Graph, height: int | None = None) -> None:
-    tiler = _Tiler(graph, height)
+@whole_pass(optional=True)
+def tile_tokens(graph: Graph, choices: Choices) -> None:
+    """linear(x[tokens, depth])  =>  conv(x[height, width, depth]), and what follows it alike."""
+    tiler = _Tiler(graph, choices)
     for node in graph.nodes:
         tiler.add(node)
     graph.nodes = tiler.g.nodes
     graph.prune()
 
 
-def linear_for_qnn(g: Rewriter, node: Node) -> Tensor | Value | None:
+def _in_blocks(layer: Node) -> bool:
+    return getattr(layer.inputs[1].encoding, "multipliers", None) is not None
+
+
+@rewrite(Match(ops.FullyConnected), when=lambda g, n: len(n.output.shape) != 2 or _in_blocks(n))
+def linear_for_qnn(g: Rewriter, layer: Node) -> Value:
     """HTP's FullyConnected takes only a matrix. On an image, it is a 1x1 convolution."""
-    x = node.inputs[0]
-    if node.op != "FullyConnected":
-        return None
-    weights = node.inputs[1].encoding
-    in_blocks = isinstance(weights, ChannelEncoding) and weights.multipliers is not None
-    if in_blocks or (len(x.shape) == 4 and x.shape[1] > 1):
-        image = g.value(x).reshape(*[1] * (4 - len(x.shape)), *x.shape).stored()
-        return g.value(as_convolution(g, node, image))
-    if len(x.shape) == 2:
-        return None
-    rows = g.value(x).reshape(-1, x.shape[-1]).stored()
-    return g.value(
-        g.again(node, rows, *node.inputs[1:], shape=(rows.shape[0], node.output.shape[-1]))
-    )
+    x = g.value(layer.inputs[0])
+    if _in_blocks(layer) or (x.rank == 4 and x.shape[1] > 1):
+        return g.value(as_convolution(g, layer, x.reshape(*[1] * (4 - x.rank), *x.shape).stored()))
+    return g.value(g.again(layer, x.reshape(-1, x.shape[-1]).stored(), *layer.inputs[1:]))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from hexport.backend.errors import QnnError
+from hexport.backend.ir.encoding import Array
 from hexport.backend.ir.graph import Graph, Node, Tensor
 from hexport.backend.qnn.abi import Role, ffi
 from hexport.backend.qnn.library import configs, htp, libc
@@ -35,6 +36,8 @@ class Estimate:
 @dataclass(frozen=True)
 class Compiled:
     binary: bytearray
+    """Writing the file uses it up."""
+    size: int
     info: ContextInfo
     estimates: dict[str, Estimate]
     """By graph name. Empty for a chip that the compiler has no model of."""
@@ -50,15 +53,17 @@ def version() -> str:
     return htp().version
 
 
-def validate(soc: Soc, node: Node) -> str | None:
+def validate(soc: Soc, node: Node, constants: dict[Tensor, Array | None]) -> str | None:
     """Why QNN refuses the node, or None. Acceptance is no promise that it will compile."""
     _device(soc)
-    marshaller = Marshaller()
-    for tensor in node.inputs:
-        if tensor.data is not None and not tensor.data.size:  # Left behind, as too large to send.
-            tensor.data = np.zeros(tensor.shape, tensor.dtype)
+    filled = {t: np.zeros(t.shape, t.dtype) if x is None else x for t, x in constants.items()}
+    marshaller = Marshaller(filled)
     try:
-        htp().call("validate_op", htp().backend, marshaller.op(node, node.op, marshaller.tensor))
+        htp().call(
+            "validate_op",
+            htp().backend,
+            marshaller.op(node, node.op.name, functools.cache(marshaller.tensor)),
+        )
     except QnnError as error:
         return (
             htp().messages[0].splitlines()[0].split(" in the node")[0]
@@ -77,8 +82,8 @@ def _events(function: str, parent: Any) -> Iterator[tuple[int, int]]:
         yield from _events("sub_events", ids[0][index])
 
 
-def _send(handle: Any, graph: Graph) -> None:
-    marshaller = Marshaller()
+def _send(handle: Any, graph: Graph, constants: dict[Tensor, Array]) -> None:
+    marshaller = Marshaller(constants)
     roles = dict.fromkeys(graph.inputs, Role.INPUT) | dict.fromkeys(graph.outputs, Role.OUTPUT)
 
     @functools.cache
@@ -93,7 +98,9 @@ def _send(handle: Any, graph: Graph) -> None:
         htp().call("add_op", handle, marshaller.op(node, op_name(index, node), struct_of))
 
 
-def _add_graph(context: Any, name: str, graph: Graph, soc: Soc, dlbc: bool) -> Estimate | None:
+def _add_graph(
+    context: Any, name: str, graph: Graph, constants: dict[Tensor, Array], soc: Soc, dlbc: bool
+) -> Estimate | None:
     library = htp()
     options, _memory = configs([
         (_OPTIMIZATION, 0, _LEVEL, _THREE),
@@ -101,10 +108,8 @@ def _add_graph(context: Any, name: str, graph: Graph, soc: Soc, dlbc: bool) -> E
         *([(_OPTIMIZATION, 0, _DLBC, _ONE)] if dlbc else []),
     ])  # fmt: skip
     handle = library.create("create_graph", context, name.encode(), options)
-    _send(handle, graph)
-    for tensor in graph.tensors():  # QNN has its own copy now, and its peak is still to come.
-        tensor.data = None
-    libc.malloc_trim(0)
+    _send(handle, graph, constants)
+    libc.malloc_trim(0)  # QNN has its own copy of the constants now, and its peak is still to come.
     profile = library.create("create_profile", library.backend, _BASIC_PROFILE)
     try:
         library.call("finalize", handle, profile, ffi.NULL)
@@ -123,16 +128,24 @@ def op_name(index: int, node: Node) -> str:
 
 
 def compile_context(
-    soc: Soc, graphs: dict[str, Graph], dlbc: bool = False, share_weights: bool = False
+    soc: Soc,
+    graphs: dict[str, Graph],
+    dlbc: bool,
+    share_weights: bool,
+    constants: list[Tensor],
+    values: list[Array],
 ) -> Compiled:
-    """Compile the graphs into one context binary. They lose their constants on the way."""
-    library = htp()
+    """Compile the graphs into one context binary. The constants' values are used up."""
+    library, data = htp(), dict(zip(constants, values, strict=True))
+    values.clear()
     options, _memory = configs(
         [(_SHARE_WEIGHTS, 1, 1)] if share_weights and len(graphs) > 1 else []
     )
     context = library.create("create_context", library.backend, _device(soc), options)
     try:
-        estimates = {name: _add_graph(context, name, g, soc, dlbc) for name, g in graphs.items()}
+        estimates = {
+            name: _add_graph(context, name, g, data, soc, dlbc) for name, g in graphs.items()
+        }
         size = ffi.new("uint64_t *")
         library.call("binary_size", context, size)
         binary = bytearray(size[0])
@@ -145,4 +158,6 @@ def compile_context(
         # The stock runtime hands out results in the binary's order, whatever their names.
         if [t.name for t in info.graphs[name].outputs] != [t.name for t in graph.outputs]:
             raise QnnError("QNN reordered the outputs, so the runtime would mix them up")
-    return Compiled(binary, info, {name: cost for name, cost in estimates.items() if cost})
+    return Compiled(
+        binary, len(binary), info, {name: cost for name, cost in estimates.items() if cost}
+    )

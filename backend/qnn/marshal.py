@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hexport.backend.ir.encoding import AnyEncoding, Encoding
+from hexport.backend.ir.encoding import AnyEncoding, Array, Encoding
 from hexport.backend.ir.graph import Node, Tensor
 from hexport.backend.qnn import abi
 from hexport.backend.qnn.abi import Quantization, Role, ffi
@@ -21,7 +21,8 @@ _PARAM_TYPES = {
 class Marshaller:
     """Owns the memory behind the structures that it writes."""
 
-    def __init__(self) -> None:
+    def __init__(self, constants: dict[Tensor, Array] | None = None) -> None:
+        self._constants = constants or {}
         self._memory: list[Any] = []
         self._count = 0
 
@@ -69,8 +70,8 @@ class Marshaller:
             "rank": len(tensor.shape),
             "shape": self._new("u32[]", tensor.shape),
         }
-        if tensor.data is not None:
-            data = self._buffer(tensor.data)
+        if tensor in self._constants:
+            data = self._buffer(self._constants.pop(tensor))
             fields.update(role=Role.CONSTANT, data=data, size=len(data))
         return self._new("Tensor *", fields)
 
@@ -81,7 +82,8 @@ class Marshaller:
             array = np.asarray(value, _PARAM_TYPES.get(type(value)))
             param: dict[str, Any] = {"name": self._new("char[]", key.encode())}
             if array.ndim:
-                param.update(is_tensor=1, tensor=struct_of(Tensor.of(array))[0])
+                self._constants[listed := Tensor(array.shape, array.dtype)] = array
+                param.update(is_tensor=1, tensor=struct_of(listed)[0])
             else:
                 bits = int.from_bytes(array.tobytes(), "little")
                 param["scalar"] = (abi.PLAIN_TYPES[array.dtype], bits)
@@ -89,7 +91,7 @@ class Marshaller:
         inputs, outputs = ([struct_of(t)[0] for t in side] for side in (node.inputs, node.outputs))
         fields = [
             1,
-            *(self._new("char[]", word.encode()) for word in (name, "qti.aisw", node.op)),
+            *(self._new("char[]", word.encode()) for word in (name, "qti.aisw", node.op.name)),
             *(len(params), self._new("Param[]", params)),
             *(len(inputs), self._new("Tensor[]", inputs)),
             *(len(outputs), self._new("Tensor[]", outputs)),

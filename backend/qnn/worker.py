@@ -5,6 +5,7 @@ The child also swallows what the library prints.
 
 import atexit
 import fcntl
+import itertools
 import os
 import pickle
 import select
@@ -12,7 +13,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -58,12 +59,13 @@ class _Child:
         self.requests = _above_standard_streams(self.process.stdin, "wb")
         self.answers = _above_standard_streams(self.process.stdout, "rb")
 
-    def exchange(self, request: Any, timeout: float | None) -> Any:
+    def exchange(self, request: Iterable[Any], timeout: float | None) -> Any:
         """Raises ChildProcessError, with how it ended, if no answer comes."""
         ready = select.poll()
         ready.register(self.answers, select.POLLIN)
         try:
-            pickle.dump(request, self.requests, protocol=5)
+            for piece in itertools.chain(request, [None]):
+                pickle.dump(piece, self.requests, protocol=5)
             self.requests.flush()
             if not ready.poll(timeout and timeout * 1000):
                 raise ChildProcessError(f"gave no answer in {timeout:g} s")
@@ -119,12 +121,20 @@ class Worker:
             return self._child
 
     def call(
-        self, function: Callable[..., T], *arguments: Any, timeout: float | None = _PATIENCE_SECONDS
+        self,
+        function: Callable[..., T],
+        *arguments: Any,
+        timeout: float | None = _PATIENCE_SECONDS,
+        stream: Iterable[Any] | None = None,
     ) -> T:
-        """`function(*arguments)`, in the child."""
+        """`function(*arguments)`, in the child.
+
+        A `stream` is sent an item at a time, and arrives as a list, after the other arguments.
+        """
+        request = itertools.chain([(function, arguments, stream is not None)], stream or ())
         with self._lock:
             try:
-                failed, result = self.start().exchange((function, arguments), timeout)
+                failed, result = self.start().exchange(request, timeout)
             except BaseException as error:
                 self._kill()
                 if isinstance(error, ChildProcessError):
@@ -152,12 +162,14 @@ def serve() -> None:
     os.dup2(2, 1)
     threading.Thread(target=_exit_with_parent, args=(requests,), daemon=True).start()
     while True:
-        function, arguments = pickle.load(requests)
+        (function, arguments, has_stream), items = pickle.load(requests), []
+        while (item := pickle.load(requests)) is not None:
+            items.append(item)
         try:
-            answer = False, function(*arguments)
+            answer = False, function(*arguments, *[items] * has_stream)
         except Exception as error:
             answer = True, error
-        del arguments
+        del arguments, items
         pickle.dump(answer, answers, protocol=5)
         answers.flush()
         del answer

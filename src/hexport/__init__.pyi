@@ -6,7 +6,7 @@ from .backend.errors import LoweringError as LoweringError
 from .backend.errors import QnnError as QnnError
 from .backend.errors import Unsupported as Unsupported
 from .backend.formats.checksum import with_checksum as with_checksum
-from .backend.frontend.ops import lowers as lowers
+from .backend.frontend.lowerings import lowers as lowers
 from .backend.socs import Soc as Soc
 from .lowering.api import Lowered as Lowered
 from .lowering.api import lower as lower

@@ -44,6 +44,8 @@ def _model_arguments(parser: argparse.ArgumentParser) -> None:
     add("--thorough", action="store_true", help="round weights with GPTQ: slower, more accurate")
     add("--keep-on-cpu", nargs="+", default=[], metavar="NAME", help="modules or operators")
     add("--no-rewrites", dest="rewrites", action="store_false", help="keep the graph's own shape")
+    add("--skip-passes", nargs="+", default=[], metavar="NAME", help="optional passes to leave out")
+    add("--print-passes", action="store_true", help="print the graph after each pass")
     add("--html", metavar="FILE", help="write the report as a page, with accuracy by layer")
 
 

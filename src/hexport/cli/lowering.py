@@ -63,7 +63,7 @@ def _request(arguments: Namespace) -> tuple[model_sources.Source, dict[str, Any]
         )  # Names in a file that are not the model's give only an order.
     settings = {
         name: getattr(arguments, name)
-        for name in ("precision", "thorough", "keep_on_cpu", "rewrites")
+        for name in "precision thorough keep_on_cpu rewrites skip_passes print_passes".split()
     }
     settings["input_ranges"] = {
         int(name) if name.isdecimal() else name: limits for name, limits in arguments.input_range

@@ -1,9 +1,7 @@
 """`hexport.lower`: a model in, a .pte out."""
 
-import difflib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, overload
 
@@ -21,7 +19,8 @@ from hexport.backend.progress import stage
 from hexport.backend.socs import DEFAULT_SOC, Soc
 from hexport.lowering.assembly import assemble
 from hexport.lowering.capture import Exportable, Inputs, quiet
-from hexport.lowering.job import Default, Job, Request
+from hexport.lowering.job import Job
+from hexport.lowering.request import Default, Request, split_settings
 from hexport.partitioner.integer_outputs import Judge, reals_only
 from hexport.partitioner.plan import Plan
 from hexport.quantizer.recipe import Recipe
@@ -36,7 +35,8 @@ _CALLS_WITH_STATE = 4
 _BEST_SCORES_DB = 40.0
 """The scores behind an index are not taken to be more precise than this."""
 
-Run = Callable[[str, Sequence[Any]], list[Any]]
+Run = Callable[[Case, list[Any]], list[Any]]
+"""From a case, and its inputs as the model takes them, to real outputs."""
 
 
 class Lowered:
@@ -94,7 +94,11 @@ class Lowered:
         Returns the worst output's SQNR in dB, and raises AccuracyError if that is too low.
         """
         with load(self.buffer) as model:
-            return self._check(model.run_flat, inputs, method)
+
+            def run(case: Case, _: list[Any]) -> list[Any]:
+                return comparable(self.buffer, case, model.run_flat(case.method, case.inputs))
+
+            return self._check(run, inputs, method)
 
     def _check(self, run: Run, inputs: Any = None, method: str | None = None) -> float:
         methods = [method] if method else list(self._captured)[: None if inputs is None else 1]
@@ -103,8 +107,8 @@ class Lowered:
         for name in methods * rounds:
             before = {address: x.clone() for address, x in state.items()}
             case = self._case(name, inputs, state)
-            outputs = comparable(self.buffer, case, run(name, case.inputs))
             given = self._given(name, inputs).flat
+            outputs = run(case, given)
             judge = Judge(self._programs[name], given, before)
             results[name] = min(results[name], self._score(name, case.expected, outputs, judge))
         name = min(results, key=results.__getitem__)
@@ -137,25 +141,13 @@ def _run_partitions(plans: Mapping[str, Plan]) -> Run:
     """As the file would run, but each graph alone: the emulator cannot load shared weights."""
     state: dict[int, torch.Tensor] = {}
 
-    def run(method: str, inputs: Sequence[Any]) -> list[Any]:
-        options = plans[method].options
-        return plans[method].execution.run(
-            inputs, lambda part, x: run_finished(part.finished, options, x), state
+    def run(case: Case, inputs: list[Any]) -> list[Any]:
+        plan = plans[case.method]
+        return plan.execution.run(
+            inputs, lambda p, x: run_finished(p.finished, plan.options, x), state
         )
 
     return run
-
-
-def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings of a `Request`, and the compile options."""
-    names = [field.name for field in fields(Request)]
-    options = {name: value for name, value in settings.items() if name not in names}
-    for name in options.keys() - set(Options.names()):
-        near = difflib.get_close_matches(name, [*names, *Options.names()], n=1)
-        raise InvalidInputError(
-            f"Unknown option {name}.{f' Did you mean {near[0]}?' if near else ''}"
-        )
-    return {name: settings[name] for name in names if name in settings}, options
 
 
 Model = Exportable | Mapping[str, Exportable]
@@ -212,7 +204,7 @@ def lower(
             uses_xnnpack = job.request.fallback == "xnnpack"
             buffer = assemble(job.plans, uses_xnnpack, job.request.cpu_copy, job.constant_methods)
             lowered = results[target.soc.name] = Lowered(job, buffer)
-            if not job.session and isinstance(job.request.min_sqnr, int | float):
+            if not job.quantizer and isinstance(job.request.min_sqnr, int | float):
                 with stage("Checking on the emulator"):  # No simulation knows fp16's kernels.
                     if target.share_weights:
                         lowered._check(_run_partitions(job.plans))

@@ -14,29 +14,29 @@ from hexport.backend import precompiled
 from hexport.backend.compat.pytorch import fake_mode
 from hexport.backend.delegate import debug_handles
 from hexport.backend.errors import LoweringError
+from hexport.backend.execution import Execution, Partition
 from hexport.backend.formats import blob
-from hexport.backend.formats.checksum import with_checksum
 from hexport.backend.frontend.decompose import may_alias
 from hexport.backend.frontend.program import call, results_of
 from hexport.backend.frontend.registry import aten
 from hexport.backend.frontend.state import share_state
-from hexport.backend.ir.conversion import in_reals
-from hexport.backend.ir.interpreter import torch_dtype
+from hexport.backend.ir import weights
+from hexport.backend.ir.conversion import in_reals, torch_dtype
+from hexport.backend.passes.state import ROW_WRITE, written
 from hexport.lowering.cpu_check import rehearse
 from hexport.lowering.writing import write
-from hexport.partitioner.execution import Execution
-from hexport.partitioner.grouping import Partition
-from hexport.partitioner.plan import INDEX_CAST, ROW_WRITE, Plan
-from hexport.runtime import pte
+from hexport.partitioner.plan import FOR_SPEED, Plan
+from hexport.runtime import pte, pte_edits
 from hexport.runtime.model import CPU_SUFFIX
+
+_StandIns = dict[int, tuple[bytes, bytearray]]
+"""ExecuTorch would copy a context binary several times, so it gets a few bytes in each one's place."""
 
 
 class _Outline:
     """The program with each partition replaced by one call to its context."""
 
-    def __init__(
-        self, method: str, plan: Plan, blobs: dict[int, torch.Tensor], on_cpu: bool = False
-    ) -> None:
+    def __init__(self, method: str, plan: Plan, blobs: _StandIns, on_cpu: bool = False) -> None:
         self.method, self.plan, self.blobs = method, plan, blobs
         self.graph, self.copies = Graph(), dict[Node, Node]()
         self.constants: dict[Node, Any] = {}
@@ -50,13 +50,26 @@ class _Outline:
         shared = max(spill_fill) if len(spill_fill) > 1 and plan.options.share_spill_fill else 0
         self.spec = precompiled.spec_text(replace(plan.options, spill_fill_bytes=shared))
         self.handles = {node.name: index for index, node in enumerate(nodes, start=1)}
-        for step in (Execution(plan.program) if on_cpu else plan.execution).steps:
+        execution, updates = (
+            Execution(plan.program) if on_cpu else plan.execution,
+            plan.program.updates(),
+        )
+        self.stored_state, self.stored = execution.stored_state, dict[Node, torch.dtype]()
+        for buffer, end in self.stored_state.items():
+            # ExecuTorch only moves its bytes, and has no kernel that moves uint16.
+            dtype = torch.int16 if end.dtype == "uint16" else torch_dtype(end.dtype)
+            update = [updates[buffer], written(updates[buffer])] if buffer in updates else []
+            self.stored |= dict.fromkeys([buffer, *update], dtype)
+            self._retype(buffer, dtype)
+        for step in execution.steps:
             if isinstance(step, Partition):
                 self._call(step)
             elif step.target == aten.view_as_complex.default:
                 self.copies[step] = self._as_complex(self._copy_of(step.args[0]))  # type: ignore[arg-type]
             else:
                 self.copies[step] = self.graph.node_copy(step, self._copy_of)
+                if step in self.stored:
+                    self._retype(step, self.stored[step])
                 if "memory_format" in step.kwargs:  # Delegates take their inputs contiguous.
                     self.copies[step].update_kwarg("memory_format", torch.contiguous_format)
         self._finish()
@@ -66,15 +79,18 @@ class _Outline:
         program = self.plan.program
         changed = {spec.target for spec, _ in program.outputs if spec.target}
         inputs = (node for node in program.user_inputs if node.name in changed)
-        written = {self.copies[node] for node in (*program.updates(), *inputs)}
+        changing = {self.copies[node] for node in (*program.updates(), *inputs)}
 
         def result(node: Node) -> Node:
             source = copy = self._copy_of(node)
             while source.op == "call_function" and may_alias(source):
                 source = source.args[0]  # type: ignore[assignment]
-            return self._add(aten.clone.default, copy) if source in written else copy
+            return self._add(aten.clone.default, copy) if source in changing else copy
 
         self.graph.node_copy(program.graph.output_node(), result)
+
+    def _retype(self, node: Node, dtype: torch.dtype) -> None:
+        self.copies[node].meta["val"] = node.meta["val"].to(dtype)
 
     def _copy_of(self, node: Node) -> Node:
         if node.op == "get_attr":
@@ -112,40 +128,45 @@ class _Outline:
 
     def _call(self, part: Partition) -> None:
         assert part.compiled
-        if id(part.compiled) not in self.blobs:
-            data = bytearray(blob.wrap(part.compiled.binary))
-            self.blobs[id(part.compiled)] = torch.frombuffer(data, dtype=torch.uint8)
-        for node, tensor in zip(part.inputs, part.finished.inputs, strict=True):
-            if (
-                tensor.encoding and node.meta["val"].is_floating_point()
-            ):  # Integer inputs were asked for.
-                self.copies[node].meta["val"] = node.meta["val"].to(torch_dtype(tensor.dtype))
-        inputs = [
-            self._as_type(self._copy_of(node), torch_dtype(tensor.dtype))
-            for node, tensor in zip(part.inputs, part.finished.inputs, strict=True)
-        ]
-        fakes = [node.meta["val"] for node in part.outputs]
-        described = precompiled.Call(
-            self.method,
-            [tensor.name for tensor in part.finished.inputs],
-            [
-                (tuple(fake.shape), "complex64" if fake.is_complex() else tensor.dtype.name)
-                for tensor, fake in zip(part.finished.outputs, fakes, strict=True)
-            ],
-            self.spec,
+        stand_in, _ = self.blobs.setdefault(
+            id(part.compiled), (blob.wrap(b""), part.compiled.binary)
+        )
+        inputs, outputs = [], {}
+        for node, end in zip(part.inputs, part.finished.inputs, strict=True):
+            dtype = self.stored[node] if node in self.stored_state else torch_dtype(end.dtype)
+            if end.encoding and node.meta["val"].is_floating_point():  # Integers were asked for.
+                self._retype(node, dtype)
+            inputs.append(self._as_type(self._copy_of(node), dtype))
+        for node, end in zip(part.outputs, part.finished.outputs, strict=True):
+            own = torch.complex64 if node.meta["val"].is_complex() else torch_dtype(end.dtype)
+            outputs[node] = (
+                tuple(node.meta["val"].shape),
+                str(self.stored.get(node, own)).removeprefix("torch."),
+            )
+        names, handles = (
+            [end.name for end in part.finished.inputs],
             debug_handles(part.finished, self.handles),
         )
-        stored = self._constant("context", self.blobs[id(part.compiled)])
-        results = self._add(precompiled.RUN_CONTEXT, inputs, stored, str(described))
-        for index, (node, fake) in enumerate(zip(part.outputs, fakes, strict=True)):
-            result = self._add(operator.getitem, results, index)
-            dtype = (
-                result.meta["val"].dtype if part.finished.outputs[index].encoding else fake.dtype
+        described = precompiled.Call(self.method, names, list(outputs.values()), self.spec, handles)
+        context = self._constant("context", torch.tensor(list(stand_in), dtype=torch.uint8))
+        results = self._add(precompiled.RUN_CONTEXT, inputs, context, str(described))
+        for index, (node, end) in enumerate(zip(part.outputs, part.finished.outputs, strict=True)):
+            result, stays = (
+                self._add(operator.getitem, results, index),
+                end.encoding or node in self.stored,
             )
-            self.copies[node] = self._as_type(result, dtype)
+            self.copies[node] = result if stays else self._as_type(result, node.meta["val"].dtype)
 
     def export(self) -> ExportedProgram:
-        return self.plan.program.export(self.graph, self.constants)
+        exported = self.plan.program.export(self.graph, self.constants)
+        for buffer, end in self.stored_state.items():
+            name, initial = self.plan.program.initial_state()[buffer]
+            first = weights.stored_as(weights.constant(initial), end.encoding).constant
+            assert first
+            for store in (exported.state_dict, exported.constants):
+                if name in store:
+                    store[name] = first.held().view(self.stored[buffer]).view(initial.shape)
+        return exported
 
 
 def _require_kernels(data: bytes, plans: Mapping[str, Plan]) -> None:
@@ -168,13 +189,13 @@ def _no_kernel(cause: str, plans: Mapping[str, Plan]) -> LoweringError:
 
 
 def _has_cpu_work(plan: Plan) -> bool:
-    return any(f.reason not in (INDEX_CAST, ROW_WRITE) for f in plan.fallbacks)
+    return any(f.reason not in FOR_SPEED for f in plan.fallbacks)
 
 
 def assemble(
     plans: Mapping[str, Plan], xnnpack: bool, cpu_copy: bool, constant_methods: Mapping[str, Any]
 ) -> bytes:
-    blobs: dict[int, torch.Tensor] = {}
+    blobs: _StandIns = {}
     sides = [{m: (plan.program, _Outline(m, plan, blobs).export()) for m, plan in plans.items()}]
     if cpu_copy:
         sides.append({
@@ -189,7 +210,7 @@ def assemble(
     busy = [method for method, plan in plans.items() if _has_cpu_work(plan)]
     with_xnnpack = [m for m in programs if m not in plans or (xnnpack and m in busy)]
     in_place = any(ROW_WRITE in plan.reasons.values() for plan in plans.values())
-    del sides, side, blobs
+    del sides, side
     try:
         data = write(programs, with_xnnpack, constant_methods, shared, in_place)
     except LoweringError:
@@ -201,4 +222,6 @@ def assemble(
     _require_kernels(data, plans)
     for method in busy:
         rehearse(plans[method], xnnpack)
-    return with_checksum(pte.requiring_shared_state(data, followers))
+    return pte_edits.with_contexts(
+        pte_edits.requiring_shared_state(data, followers), dict(blobs.values())
+    )

@@ -10,15 +10,15 @@ from torch.fx import Node
 from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.compile.emulation import run_finished
 from hexport.backend.errors import InvalidInputError
+from hexport.backend.execution import Execution
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.program import Program, innermost_module, module_of, source_of
 from hexport.backend.frontend.registry import aten, target_of
 from hexport.backend.ir.graph import HALF_MAX
 from hexport.backend.socs import DEFAULT_SOC, Soc
-from hexport.lowering.api import split_settings
 from hexport.lowering.capture import Exportable, quiet
-from hexport.lowering.job import Job, Request
-from hexport.partitioner.execution import Execution
+from hexport.lowering.job import Job
+from hexport.lowering.request import Request, split_settings
 from hexport.partitioner.plan import operator_name
 from hexport.quantizer.recipe import Recipe
 from hexport.report.comparison import Comparison, Layer

@@ -11,8 +11,8 @@ from hexport.backend import precompiled
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import blob, files
 from hexport.backend.formats.specs import Options
+from hexport.backend.ir.conversion import torch_dtype
 from hexport.backend.ir.graph import Tensor
-from hexport.backend.ir.interpreter import torch_dtype
 from hexport.backend.qnn.emulator import describe_blob
 from hexport.backend.qnn.system import ContextInfo
 from hexport.backend.socs import soc_by_id

@@ -14,7 +14,6 @@ from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.errors import LoweringError
 from hexport.backend.frontend.program import is_random, results_of
 from hexport.backend.frontend.registry import target_of
-from hexport.backend.passes.fp16 import unless_out_of_domain
 from hexport.lowering.writing import write
 from hexport.partitioner.plan import Plan, is_delegate
 from hexport.runtime import stock_runtime
@@ -84,7 +83,7 @@ def rehearse(plan: Plan, xnnpack: bool) -> None:
     scenario = plan.survey.scenarios(rescaled=False)[0]
     nodes = [node for node in plan.program.operators if node in plan.reasons and _is_stock(node)]
     values: dict[Node, Any] = {}
-    with unless_out_of_domain(scenario):
+    with scenario.forgiving():
         values = plan.execution.evaluate(scenario.inputs)
     if not values or not (fault := _fault(plan, nodes, values, xnnpack)):
         return

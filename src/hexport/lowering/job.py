@@ -1,97 +1,37 @@
 """One run of `lower`: what was asked, and the steps from the model to compiled plans."""
 
-import enum
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch.fx import Node
 
+from hexport.backend import passes
 from hexport.backend.errors import AccuracyError, InvalidInputError
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.decompose import normalized
 from hexport.backend.frontend.program import Program
-from hexport.backend.frontend.selectors import Selector, require_matches
-from hexport.backend.frontend.state import write_rows_in_place
+from hexport.backend.frontend.selectors import require_matches
 from hexport.backend.frontend.value_survey import Survey
+from hexport.backend.passes.engine import Choices
+from hexport.backend.pipeline import settle
 from hexport.backend.qnn import worker
 from hexport.lowering.bucket_axes import followed_axes
 from hexport.lowering.capture import Captured, Exportable, FromPixels, ImageInput, Inputs, capture
-from hexport.partitioner.plan import Plan, settle
+from hexport.lowering.request import AUTO, Request
+from hexport.partitioner.plan import Plan
 from hexport.quantizer import auto
 from hexport.quantizer.batches import Batches, require_data
-from hexport.quantizer.recipe import Recipe
+from hexport.quantizer.calibration import Calibration
 from hexport.quantizer.replay import replayable
 from hexport.quantizer.schemes import FP16, require_support
 from hexport.quantizer.sensitivity import worst_layers
-from hexport.quantizer.session import Session
 from hexport.runtime.buckets import METHOD as BUCKET_TABLE
 from hexport.runtime.buckets import Buckets, to_json
 from hexport.runtime.model import CPU_SUFFIX, NO_COPIES
 
 Taps = Callable[[Program, Sequence[Any] | None], set[Node]]
-
-AUTO = "auto"
-_FIXED_MIN_SQNR, _AUTO_MIN_SQNR = 15.0, 20.0
-"""docs/benchmarks.md has the evidence."""
-
-
-class Default(enum.Enum):
-    BY_PRECISION = enum.auto()
-
-
-@dataclass(frozen=True)
-class Request:
-    """The arguments of `lower` that are not compile options."""
-
-    precision: str | Recipe | Path = "fp16"
-    calibration: Any = None
-    min_sqnr: float | Default | None = Default.BY_PRECISION
-    overrides: Mapping[Selector, str] = field(default_factory=dict)
-    per_channel: bool = True
-    thorough: bool = False
-    integer_io: bool = False
-    keep_on_cpu: Collection[Selector] = ()
-    strict: bool = False
-    fallback: Literal["portable", "xnnpack"] = "xnnpack"
-    cpu_copy: bool = False
-    dynamic_shapes: Any = None
-    buckets: Any = ()
-    padding: Any = None
-    input_ranges: Any = None
-    image_input: ImageInput | None = None
-
-    def __post_init__(self) -> None:
-        if self.fallback not in ("portable", "xnnpack"):
-            raise InvalidInputError(f"fallback must be portable or xnnpack, not {self.fallback!r}.")
-        if not isinstance(self.keep_on_cpu, list | tuple | set | frozenset):
-            object.__setattr__(self, "keep_on_cpu", [self.keep_on_cpu])
-
-    @property
-    def is_auto(self) -> bool:
-        return isinstance(self.precision, str) and self.precision.lower() == AUTO
-
-    def recipe(self) -> Recipe:
-        """With `auto`, only where its search starts."""
-        base = self.precision
-        if isinstance(base, Path) or (isinstance(base, str) and base.endswith(".toml")):
-            base = Recipe.load(base)
-        if isinstance(base, str):
-            base = Recipe("8a8w" if self.is_auto else base)
-        if not isinstance(base, Recipe):
-            raise InvalidInputError(
-                f"precision must be a name, a Recipe or its file, not {base!r}."
-            )
-        return base.changed(self.overrides, self.per_channel)
-
-    @property
-    def threshold(self) -> float | None:
-        if isinstance(self.min_sqnr, Default):
-            return _AUTO_MIN_SQNR if self.is_auto else _FIXED_MIN_SQNR
-        return self.min_sqnr
 
 
 def _by_method(setting: Any, methods: Collection[str], option: str) -> Mapping[str, Any]:
@@ -124,7 +64,7 @@ class Job:
         self.calibration: dict[str, Any] = {}
         self._ranges: dict[str, Any] = {}
         self.plans: dict[str, Plan] = {}
-        self.session: Session | None = None
+        self.quantizer: Calibration | None = None
         self.predicted_sqnr: float | None = None
         self._models = dict(model) if isinstance(model, Mapping) else {"forward": model}
         settings = {"example_inputs": inputs} | {
@@ -144,6 +84,9 @@ class Job:
 
     def prepare(self, targets: Sequence[Options], taps: Taps = lambda *_: set()) -> None:
         """All that does not depend on the chip. `taps` picks results to expose, for debugging."""
+        choices = passes.choices_for(
+            targets[0], in_fp16=self.calibration_is_optional, owns_file=True
+        )
         worker.start()
         if self.is_quantized and not self.calibration_is_optional:
             for method in self._models:
@@ -157,7 +100,7 @@ class Job:
             self._require_free([name + CPU_SUFFIX for name in self.captured], "a copy for the CPU")
         for target, scheme in itertools.product(targets, self.recipe.schemes):
             require_support(scheme, target.target)
-        self._plan(targets[0], taps)
+        self._plan(targets[0], choices, taps)
 
     @property
     def calibration_is_optional(self) -> bool:
@@ -224,17 +167,13 @@ class Job:
             found[NO_COPIES] = True
         return found
 
-    def _plan(self, options: Options, taps: Taps) -> None:
-        programs = {
-            method: normalized(each.exported, options.rewrites and not self.request.strict)
-            for method, each in self.captured.items()
-        }
+    def _plan(self, options: Options, choices: Choices, taps: Taps) -> None:
+        programs = {method: normalized(each.exported) for method, each in self.captured.items()}
         changed = [x for program in programs.values() for _, x in program.initial_state().values()]
         if changed and len(programs) > 1:
             programs = {m: Program(p.exported, p.graph, changed) for m, p in programs.items()}
-        if options.rewrites and not self.request.strict:
-            for program in programs.values():
-                write_rows_in_place(program)
+        for program in programs.values():
+            passes.run(passes.Stage.PROGRAM, program, choices)
         nodes = [node for program in programs.values() for node in program.graph.nodes]
         require_matches(self.request.keep_on_cpu, nodes, "keep_on_cpu")
         require_matches(self.recipe.overrides, nodes, "The recipe")
@@ -260,50 +199,40 @@ class Job:
             )
         width = max((scheme.weight_bits or 16) for scheme in self.recipe.schemes) / 8
         for method, survey in surveys.items():
-            self.plans[method] = Plan(
-                survey,
-                options,
-                self.request.keep_on_cpu,
-                strict=self.request.strict,
-                bytes_per_weight=max(width, 1),
-                in_fp16=self.calibration_is_optional,
-            )
-            self.plans[method].taps = taps(
-                survey.program, survey.samples[0] if survey.samples else None
-            )
+            plan = Plan(survey, options, choices, self.request.keep_on_cpu, False, max(width, 1))
+            plan.taps = taps(survey.program, survey.samples[0] if survey.samples else None)
+            self.plans[method] = plan
         if self.is_quantized:
             settings = self.recipe.per_channel, self.request.thorough, self.request.integer_io
-            self.session = Session(self.plans, batches, *settings)
+            self.quantizer = Calibration(self.plans, batches, *settings)
 
     def quantize(self) -> None:
-        if not self.session:
+        if not self.quantizer:
             return
         # With 16-bit activations and 8-bit weights, equalization was measured to gain nothing.
-        self.session.calibrate(
+        self.quantizer.calibrate(
             any(s.activation_bits == 8 or s.weight_bits == 4 for s in self.recipe.schemes)
         )
         if self.request.is_auto:
             target = self.request.threshold
             self.recipe = auto.search(
-                self.session, self.request.recipe(), -torch.inf if target is None else target
+                self.quantizer, self.request.recipe(), -torch.inf if target is None else target
             )
-        self.session.apply(self.recipe)
+        self.quantizer.apply(self.recipe)
 
     def compile(self, options: Options) -> None:
         for plan in self.plans.values():
             plan.retarget(options)
         settle(self.plans, self.quantize)
-        if not self.session or not self.session.partitions:
+        if not self.quantizer or not self.quantizer.partitions:
             return
-        self.predicted_sqnr = self.session.predict(
-            {part: part.finished for part in self.session.partitions}
-        )
+        self.predicted_sqnr = self.quantizer.predict()
         threshold = self.request.threshold
         if threshold is not None and not self.predicted_sqnr >= threshold:
             raise AccuracyError(
                 f"In {AUTO if self.request.is_auto else self.recipe.precision}, the model would "
                 f"reach {self.predicted_sqnr:.1f} dB, under min_sqnr={threshold:g}. Most of the "
-                f"error comes from {worst_layers(self.session, self.recipe)}. Give those more bits "
+                f"error comes from {worst_layers(self.quantizer, self.recipe)}. Give those more bits "
                 'with overrides={name: "16a8w"} or "fp16", or use precision="auto", or '
                 "thorough=True. A lower min_sqnr, or min_sqnr=None (--min-sqnr none on the "
                 "command line), accepts the model as it is."

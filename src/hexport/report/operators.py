@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from hexport.backend.frontend.program import innermost_module, source_of
 from hexport.backend.ir.graph import HALF, Graph, Node
-from hexport.backend.ir.kinds import CHANNEL_AXES, CONVERSIONS
 from hexport.partitioner.plan import Plan, is_delegate, operator_name
 
 
@@ -28,9 +27,9 @@ class Operator:
 
 def _precision(node: Node) -> str:
     tensors = [*node.outputs, *node.inputs]
-    bits = next((t.encoding.bits for t in tensors if t.encoding and t.data is None), None)
+    bits = next((t.encoding.bits for t in tensors if t.encoding and not t.is_constant), None)
     name = f"{bits}a" if bits else "fp16" if any(t.dtype == HALF for t in tensors) else "integer"
-    weights = node.inputs[1].encoding if node.op in CHANNEL_AXES else None
+    weights = node.inputs[1].encoding if node.op.weight_axes else None
     if weights:
         return f"{name}{'' if bits else 'a'}{weights.bits}w"
     return f"{bits}-bit" if bits else name
@@ -38,9 +37,7 @@ def _precision(node: Node) -> str:
 
 def _precisions(graph: Graph) -> dict[str, str]:
     """By FX node: that of its layer if it has one, or else of its last step."""
-    steps = sorted(
-        graph.nodes, key=lambda node: (node.op in CHANNEL_AXES, node.op not in CONVERSIONS)
-    )
+    steps = sorted(graph.nodes, key=lambda node: (bool(node.op.weight_axes), not node.op.converts))
     return {node.origin: _precision(node) for node in steps}
 
 

@@ -187,7 +187,7 @@ def report_of(
             assert part.compiled
             mix = Counter(each.precision for each in operators if each.partition == len(partitions))
             emitted = dict(Counter(str(node.op) for node in part.finished.nodes))
-            counts = mix.total(), dict(mix.most_common()), emitted, len(part.compiled.binary)
+            counts = mix.total(), dict(mix.most_common()), emitted, part.compiled.size
             known = part.finished, plan.options, part.compiled.estimates.get(method)
             partitions.append(PartitionReport(method, *counts, *known))
             version = part.compiled.info.qnn_version

@@ -1,0 +1,208 @@
+"""Quantizes the plans of `hexport.lower`. It works on the IR, so nothing is traced again."""
+
+import functools
+import itertools
+import math
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from hexport.backend.analysis.accuracy import combined, worst_sqnr
+from hexport.backend.compile import audit, process
+from hexport.backend.compile.emulation import emulate
+from hexport.backend.compile.simulation import simulate
+from hexport.backend.execution import Partition, RunPartition, State, run_exactly
+from hexport.backend.ir import interpreter
+from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.partitioner.integer_outputs import Judge, reals_only
+from hexport.partitioner.plan import Plan
+from hexport.quantizer import policy
+from hexport.quantizer.batches import Batches, Sample
+from hexport.quantizer.encoder import Encoder
+from hexport.quantizer.equalization import Equalizer
+from hexport.quantizer.integer_io import make_ends_integer
+from hexport.quantizer.moments import LayerInputs
+from hexport.quantizer.recipe import Recipe
+from hexport.quantizer.statistics import Statistics
+
+_BEST_SIMULATED_DB = 60.0
+"""Past this, the error is that of HTP's own arithmetic, which is not simulated."""
+
+_MOST_READY = 2**25
+"""In elements: this much of the weights is derived once, and not for each batch."""
+
+Outputs = list[list[Any]]
+
+
+class Calibration:
+    def __init__(
+        self,
+        plans: Mapping[str, Plan],
+        batches: Mapping[str, Batches],
+        per_channel: bool,
+        thorough: bool,
+        integer_io: bool,
+    ) -> None:
+        self.plans, self.batches = plans, batches
+        self.integer_io = integer_io
+        self._inputs = LayerInputs(with_covariance=thorough)
+        self._encoder = Encoder(per_channel, len(plans) > 1, self._inputs)
+        self._applied: Recipe | None = None
+        self._encodings: dict[Partition, dict[Tensor, Encoding]] = {}
+        """As they were last chosen."""
+        self.statistics: dict[Partition, Statistics] = {}
+        self._expected: Outputs = []
+        self._judges: list[Judge] = []
+
+    @property
+    def partitions(self) -> list[Partition]:
+        return [partition for plan in self.plans.values() for partition in plan.partitions]
+
+    def _trials(self) -> Iterator[tuple[Plan, Sample]]:
+        for method, plan in self.plans.items():
+            yield from ((plan, sample) for sample in self.batches[method].for_prediction)
+
+    def run(self, run_partition: RunPartition) -> Outputs:
+        """Each method on the samples to predict on. Each finds the state that the last left."""
+        state: State = {}
+        return [plan.execution.run(x, run_partition, state) for plan, x in self._trials()]
+
+    def _equalize(self, fresh: list[Partition]) -> None:
+        equalizers = {part: Equalizer(part.graph) for part in fresh}
+
+        def run(part: Partition, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+            return interpreter.run(part.graph, inputs, equalizers.get(part, interpreter.evaluate))
+
+        for method, plan in self.plans.items():
+            has_links = any(equalizer.links for equalizer in equalizers.values())
+            for sample in self.batches[method].for_equalizing if has_links else ():
+                plan.execution.run(sample, run)
+        for equalizer in equalizers.values():
+            equalizer.apply()
+
+    def _new_statistics(self, plan: Plan, part: Partition) -> Statistics:
+        graph, survey = part.graph, plan.survey
+        given = dict(zip(graph.inputs, map(survey.facts, part.inputs), strict=True))
+        inner = itertools.compress(graph.outputs, map(survey.feeds_layer, part.outputs))
+        return Statistics(graph, given, inner, with_room=not self.integer_io)
+
+    def calibrate(self, equalize: bool) -> None:
+        """Observe the partitions that are new."""
+        fresh = {
+            p: plan
+            for plan in self.plans.values()
+            for p in plan.partitions
+            if p not in self.statistics
+        }
+        if not fresh:
+            return
+        if (
+            equalize and len(self.plans) == 1
+        ):  # Methods would each scale shared weights their own way.
+            self._equalize(list(fresh))
+        self.statistics = {
+            p: self.statistics.get(p) or self._new_statistics(fresh[p], p) for p in self.partitions
+        }
+        constants = [t for part in fresh for t in part.graph.tensors() if t.is_constant]
+        totals = zip(constants, itertools.accumulate(t.size for t in constants), strict=True)
+        ready = {t: interpreter.value_of(t) for t, total in totals if total <= _MOST_READY}
+
+        def observe(held_out: bool, part: Partition, inputs: list[torch.Tensor]) -> Any:
+            def step(node: Node, operands: list[torch.Tensor]) -> list[torch.Tensor]:
+                results, ranges = interpreter.evaluate(node, operands), self.statistics[part].ranges
+                if node.output in ranges:
+                    ranges[node.output].observe(results[0], held_out)
+                if node.op.weight_axes and not held_out:  # Weights are not fitted to such a sample.
+                    self._inputs.observe(node, operands[0])
+                return results
+
+            return (
+                interpreter.run(part.graph, inputs, step, ready)
+                if part in fresh
+                else run_exactly(part, inputs)
+            )
+
+        state: State = {}
+        self._expected, self._judges = [], []
+        for method, plan in self.plans.items():
+            batches = self.batches[method]
+            for number, sample in enumerate(batches.with_blanks_filled(plan.survey)):
+                observing = functools.partial(observe, number < batches.held_out)
+                outputs = plan.execution.run(sample, observing, state)
+                self._expected += [outputs] * (number < len(batches.for_prediction))
+        if state:  # Prediction skips the other samples, so it finds other values in the buffers.
+            self._expected, state = [], {}
+        for plan, sample in self._trials():
+            self._judges.append(Judge(plan.program, sample, state))
+            if len(self._expected) < len(self._judges):
+                self._expected.append(plan.execution.run(sample, run_exactly, state))
+
+    def encoded(
+        self, recipe: Recipe, narrow_factors: bool = True, only: Container[Partition] | None = None
+    ) -> dict[Partition, Graph]:
+        graphs = {}
+        for plan in self.plans.values():
+            scheme_of = recipe.by_name(plan.program.graph.nodes)
+            for part in (part for part in plan.partitions if only is None or part in only):
+                decision = policy.decide(
+                    self.statistics[part], scheme_of, process.has_fp16(plan.options.target)
+                )
+                decision = decision if narrow_factors else decision._replace(narrowed={})
+                graphs[part] = self._encoder.encode(part.graph, decision, scheme_of)
+                self._encodings[part] = decision.encodings
+        return graphs
+
+    def apply(self, recipe: Recipe) -> None:
+        is_same = recipe is self._applied and not self.integer_io
+        stale = [part for part in self.partitions if not (is_same and part.encoded.nodes)]
+        for part, graph in self.encoded(recipe, only=stale).items():
+            part.restart(graph)
+        for plan in self.plans.values() if self.integer_io else ():
+            make_ends_integer(plan)
+        self._applied = recipe
+
+    def _accuracy(self, outputs: Outputs) -> float:
+        reals = list(map(reals_only, self._expected))
+        if any(isinstance(x, torch.Tensor) for run in reals for x in run):
+            return worst_sqnr(reals, outputs)
+        runs = zip(self._judges, self._expected, outputs, strict=True)
+        return min(judge.level(expected, found) for judge, expected, found in runs)
+
+    def _unflattered(self) -> float:
+        """What clipping alone would leave, had the held-out samples not widened any range."""
+        limits: dict[Tensor, tuple[float, float]] = {}
+        for part, statistics in self.statistics.items():
+            for tensor, encoding in self._encodings[part].items():
+                if found := statistics.ranges[tensor].without_held_out(encoding):
+                    limits[tensor] = found
+
+        def step(node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+            first, *others = interpreter.evaluate(node, inputs)
+            return [first.clamp(*limits[node.output]) if node.output in limits else first, *others]
+
+        # With state, the first calls are unlike the others, and every use begins with them.
+        if not limits or any(plan.program.updates() for plan in self.plans.values()):
+            return math.inf
+        return self._accuracy(self.run(lambda p, x: interpreter.run(p.graph, x, step)))
+
+    def predict(self, finished: Mapping[Partition, Graph] | None = None) -> float:
+        """The SQNR of the worst output on the held-out samples, for the graphs last `encoded`.
+
+        By default those are the compiled ones. Small ones run on the emulator, and others simulated.
+        """
+        runners, best = dict[Partition, Any](), math.inf
+        for method, plan in self.plans.items():
+            for part in plan.partitions:
+                graph, compiled = (
+                    (finished[part], None) if finished else (part.finished, part.compiled)
+                )
+                if not audit.is_small(graph):
+                    runners[part], best = functools.partial(simulate, graph), _BEST_SIMULATED_DB
+                    continue
+                if not compiled or len(compiled.info.graphs) > 1:
+                    compiled = process.compile_graphs({method: graph}, plan.options)
+                runners[part] = functools.partial(emulate, graph, compiled, method)
+        rounded = self._accuracy(self.run(lambda part, x: runners[part](x)))
+        return min(combined(rounded, self._unflattered()), best)

@@ -1,0 +1,74 @@
+"""Changes to a .pte that ExecuTorch has written."""
+
+import io
+import tempfile
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+
+from hexport.backend.formats import blob, checksum
+from hexport.backend.formats.blob import Bytes
+from hexport.backend.formats.flatbuffer import Table
+from hexport.runtime.pte import EXTENDED_HEADER, SHARED_BUFFER, MethodSpec
+
+_ALIGNMENT = 256
+_LARGEST_IN_MEMORY = 2**26
+
+
+def _pieces(data: bytearray, contexts: Mapping[bytes, bytearray]) -> Iterator[Bytes]:
+    header_end, base = 8 + EXTENDED_HEADER.size, EXTENDED_HEADER.unpack_from(data, 8)[3]
+    places, growth = [], 0
+    for segment in Table(data).tables(4):
+        start, size = base + segment.number(0, "Uint64"), segment.number(1, "Uint64")
+        if growth:
+            segment.field(0, "uint64")[0] += growth
+        if binary := size == blob.HEADER_SIZE and contexts.get(bytes(data[start : start + size])):
+            segment.field(1, "uint64")[0] += len(binary)
+            places.append((start, binary, -len(binary) % _ALIGNMENT))
+            growth += len(binary) + places[-1][2]
+    np.frombuffer(data, "uint64", 1, header_end)[0] += growth  # The size of all the segments.
+    done = 0
+    for start, binary, padding in places:
+        yield from (data[done:start], blob.header(binary), binary, bytes(padding))
+        binary.clear()
+        done = start + blob.HEADER_SIZE
+    yield data[done:]
+
+
+def with_contexts(data: Bytes, contexts: Mapping[bytes, bytearray]) -> bytes:
+    """The finished file, with each empty delegate given its binary. Those are used up.
+
+    A large file passes through the disk, so that it and its parts are never both in memory.
+    """
+    is_large = sum(map(len, contexts.values())) > _LARGEST_IN_MEMORY
+    with tempfile.TemporaryFile() if is_large else io.BytesIO() as file:
+        for piece in checksum.sealed(_pieces(bytearray(data), contexts) if contexts else [data]):
+            file.write(piece)
+        file.seek(0)
+        return file.read()
+
+
+def _with_state_sizes(data: Bytes, sizes: Mapping[str, int]) -> bytearray:
+    changed = bytearray(checksum.verified(data))
+    for plan in Table(changed).tables(1):
+        if plan.text(0) in sizes:
+            plan.array(8, "int64")[SHARED_BUFFER] = sizes[plan.text(0)]
+    return changed
+
+
+def requiring_shared_state(data: Bytes, followers: Collection[str]) -> Bytes:
+    """Have these methods fail to load unless they are given another method's planned memory.
+
+    They ask for no room for the state. A runtime that shares memory sizes it for the largest need.
+    """
+    return _with_state_sizes(data, dict.fromkeys(followers, 0)) if followers else data
+
+
+def for_one_method(data: Bytes, methods: Mapping[str, MethodSpec]) -> Bytes:
+    """Undo `requiring_shared_state`, for a runner that only ever loads one method."""
+    sizes = {
+        name: method.buffer_sizes[SHARED_BUFFER]
+        for name, method in methods.items()
+        if len(method.buffer_sizes) == SHARED_BUFFER + 1
+    }
+    return _with_state_sizes(data, sizes) if len(sizes) > 1 else data

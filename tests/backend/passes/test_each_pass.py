@@ -1,0 +1,262 @@
+"""Each pass alone, on a small graph: it keeps the values, and gives the shape that it promises."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from support import Function
+from torch import nn
+from torch import randn as r
+
+from hexport.backend import passes
+from hexport.backend.frontend import node_marks
+from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend.decompose import normalized
+from hexport.backend.frontend.lowerings.activation import softmax
+from hexport.backend.frontend.lowerings.linear import linear, matmul
+from hexport.backend.frontend.lowerings.padding import pad_axis
+from hexport.backend.frontend.lowerings.reduction import mean, total
+from hexport.backend.frontend.lowerings.shape import repeat_interleave
+from hexport.backend.ir import interpreter, ops
+from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir.graph import FLOAT, Graph, Node, Tensor
+from hexport.backend.ir.verifier import verify
+from hexport.backend.passes import attention, indices, state
+from hexport.backend.passes.engine import Choices
+
+BY_NAME = {each.name: each for stage in passes.PASSES.values() for each in stage}
+STEPS = Encoding(16, 0.01, 2**15)
+
+
+def graph_of(function, inputs):
+    g, graph = Builder(), Graph()
+    graph.inputs = [Tensor(tuple(x.shape), x.numpy().dtype, name="input") for x in inputs]
+    kinds = (np.dtype("int32") if end.dtype == "uint8" else end.dtype for end in graph.inputs)
+    values = [
+        g.value(g.emit(ops.Cast, end, dtype=kind))
+        for end, kind in zip(graph.inputs, kinds, strict=True)
+    ]
+    result = function(g, *values).stored()
+    graph.outputs = [Tensor(result.shape, result.dtype, name="output")]
+    graph.nodes = [*g.nodes, Node(ops.Cast, [result], graph.outputs[:])]
+    graph.prune()
+    return graph
+
+
+def spelling(graph):
+    """Its operators, but for the casts at its ends and reshapes, which cost nothing."""
+    inner = (
+        n for n in graph.nodes if not (n.inputs[0].name or n.output.name or n.op is ops.Reshape)
+    )
+    return " ".join(node.op.name.removeprefix("ElementWise") for node in inner)
+
+
+def dense(g, x, outputs=8):
+    return linear(g, x, g.constant(r(outputs, x.shape[-1])), g.constant(r(outputs)))
+
+
+def conv(g, x, taps=3, stride=1, pad=0):
+    weight, window = g.constant(r(taps, taps, x.shape[-1], 16)), {"stride": [stride] * 2}
+    return g.op(ops.Conv2d, x, weight, g.constant(r(16)), pad_amount=[[pad] * 2] * 2, **window)
+
+
+def attend(g, q, k, v, mask):
+    k, v = (repeat_interleave(g, x, 2, 1) for x in (k, v))
+    return matmul(g, softmax(g, matmul(g, q, k.transpose()).apply(ops.Tanh) + mask, -1), v)
+
+
+def stored(x):
+    return x.emitter.value(x.stored())
+
+
+def rms_norm(g, x):
+    return g.op(ops.RmsNorm, x, g.constant(r(8)), g.constant(r(8)), axes=[3], epsilon=1e-5)
+
+
+def gelu(g, x):
+    return x * 0.5 * (((x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)).apply(ops.Tanh) + 1)
+
+
+def layer_norm(g, x):
+    centred = x - mean(g, x, -1, True)
+    return centred * (mean(g, centred * centred, -1, True) + 1e-5).apply(ops.Rsqrt)
+
+
+def length(g, x):
+    return total(g, x * x, -1, True).apply(ops.Sqrt)
+
+
+ROWS, IMAGE, HEADS = (
+    [r(4, 16)],
+    [r(1, 8, 8, 3)],
+    [r(1, 4, 16, 8), r(1, 2, 20, 8), r(1, 2, 20, 8), r(16, 20)],
+)
+IN_UNITS = "Abs ReduceMax Multiply ReluMinMax Divide Multiply Multiply ReduceMean"
+CASES = {
+    "absorb_encoding": (lambda g, x: dense(g, x).apply(ops.Cast, encoding=STEPS), ROWS, "FullyConnected"),
+    "recognize_activation": (gelu, ROWS, "Gelu"),
+    "mean_by_constant": (lambda g, x: total(g, x, -1) / 16, ROWS, "ReduceMean"),
+    "centre_first": (
+        lambda g, x: mean(g, x * x, -1) - mean(g, x, -1) * mean(g, x, -1),
+        ROWS,
+        "ReduceMean Subtract Multiply ReduceMean",
+    ),
+    "recognize_norm": (layer_norm, ROWS, "LayerNorm"),
+    "normalize_in_units": (
+        lambda g, x: x / length(g, x), ROWS, f"{IN_UNITS} SquareRoot ReluMinMax Divide Multiply"
+    ),
+    "roots_in_units": (length, ROWS, f"{IN_UNITS} SquareRoot Multiply Multiply"),
+    "mean_squares_in_units": (lambda g, x: mean(g, x * x, -1), ROWS, f"{IN_UNITS} Multiply Multiply"),
+    "mean_by_count": (
+        lambda g, x, n: total(g, x, -1) / n,
+        [*ROWS, r(4).abs() + 1],
+        "Abs ReduceMax Multiply ReluMinMax Divide Multiply ReduceSum Divide Multiply",
+    ),
+    "add_mask": (
+        lambda g, x, hidden: softmax(g, g.where(hidden, -math.inf, x), -1),
+        [*ROWS, torch.arange(16) > 9],
+        "Select Add Softmax",
+    ),
+    "zero_rows_after_product": (
+        lambda g, x, empty, v: matmul(g, g.where(empty, 0.0, x), v),
+        [*ROWS, torch.arange(4)[:, None] > 1, r(16, 3)],
+        "MatMul Select",
+    ),
+    "split_layer": (
+        lambda g, x: (y := dense(g, x)).narrow(1, 0, 4) * y.narrow(1, 4, 4),
+        ROWS,
+        "FullyConnected FullyConnected Multiply",
+    ),
+    "scale_before_product": (
+        lambda g, q, k: matmul(g, q, k) * 0.25, [*ROWS, r(16, 32)], "Multiply MatMul"
+    ),
+    "fold_into_layer": (lambda g, x: conv(g, x) * g.constant(r(16)) + 2, IMAGE, "Conv2d"),
+    "merge_constants": (lambda g, x: (x * 3) * 0.5, ROWS, "Multiply"),
+    "fold_scale_forward": (lambda g, x: softmax(g, dense(g, x * 3) * 0.5, -1), ROWS, "FullyConnected Softmax"),
+    "read_bytes_directly": (lambda g, x: x.to(FLOAT) * 2, [torch.arange(256).byte()], "Multiply"),
+    "fold_channel_scales": (lambda g, x: conv(g, x * g.constant([1, 1.5, -1.25])), IMAGE, "Conv2d"),
+    "fold_padding": (lambda g, x: conv(g, pad_axis(g, x, 1, 2, 1)), IMAGE, "Conv2d"),
+    "merge_views": (lambda g, x: stored(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), IMAGE, ""),
+    "recognize_attention": (attend, HEADS, "Transpose Attention"),
+    "fold_stride_into_depth": (lambda g, x: conv(g, x + 1, 5, 2, 2), IMAGE, "SpaceToDepth Add Conv2d"),
+    "follow_layout": (
+        lambda g, x, empty: g.where(empty, 0.0, stored(x.transpose(0, 1))),
+        [r(3, 4, 5), torch.arange(4).view(4, 1, 1) > 1],
+        "Select Transpose",
+    ),
+    "tile_tokens": (lambda g, x: dense(g, x).apply(ops.Gelu), [r(1, 64, 16)], "Conv2d Gelu"),
+    "linear_for_qnn": (dense, IMAGE, "Conv2d"),
+    "plain_windows": (lambda g, x: conv(g, x, 1, 3), IMAGE, "StridedSlice StridedSlice Conv2d"),
+    "merge_pads": (lambda g, x: pad_axis(g, pad_axis(g, x, 1, 1, 0), 2, 0, 2), IMAGE, "Pad"),
+    "pad_depth": (lambda g, x: pad_axis(g, x, 1, 1, 2), ROWS, "Concat"),
+    "fold_long_joins": (lambda g, x: g.concat([x, x], 1), [r(1, 256, 1024)], "Concat"),
+    "gather_by_height": (
+        lambda g, x, at: g.op(ops.Gather, x, at, axis=0),
+        [*ROWS, torch.tensor([3, 0, 3]).int()],
+        "StridedSlice Concat Gather StridedSlice",
+    ),
+    "precise_sigmoid": (
+        lambda g, x: x.apply(ops.Sigmoid), ROWS, "Abs Multiply Exp Less Select Add Divide"
+    ),
+    "wide_tables_in_float": (
+        lambda g, x: x.apply(ops.Cast, encoding=STEPS).apply(ops.Gelu), ROWS, "Cast Gelu"
+    ),
+    "within_domain": (lambda g, x: x.apply(ops.Exp), ROWS, "ReluMinMax Exp"),
+    "norm_as_rows": (rms_norm, [r(1, 3, 5, 8)], "RmsNorm"),
+}  # fmt: skip
+WHAT_ELSE_CHANGES = {
+    "absorb_encoding": lambda node: node.op is ops.FullyConnected and node.output.encoding == STEPS,
+    "merge_constants": lambda node: node.op is ops.Multiply and node.inputs[1].data == 1.5,
+    "read_bytes_directly": lambda node: node.inputs[0].encoding == Encoding(8, 1.0),
+    "fold_long_joins": lambda node: node.op is ops.Concat and node.output.shape == (1, 64, 8, 1024),
+    "wide_tables_in_float": lambda node: node.op is ops.Gelu and node.needs_float,
+    "norm_as_rows": lambda node: node.op is ops.RmsNorm and node.output.shape == (15, 8),
+    "tile_tokens": lambda node: node.op is ops.Gelu and node.output.shape == (1, 8, 8, 8),
+}
+
+
+def check_pass(name, graph, inputs):
+    expected, before = interpreter.run(graph, inputs), str(graph)
+    BY_NAME[name].run(graph, Choices())
+    verify(graph)
+    torch.testing.assert_close(interpreter.run(graph, inputs), expected, rtol=1e-4, atol=6e-4)
+    assert str(graph) != before or name in WHAT_ELSE_CHANGES
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_rewrite(name):
+    function, inputs, spelled = CASES[name]
+    graph, is_changed = graph_of(function, inputs), WHAT_ELSE_CHANGES.get(name)
+    assert not is_changed or not any(map(is_changed, graph.nodes))
+    check_pass(name, graph, inputs)
+    assert spelling(graph) == spelled
+    assert not is_changed or any(map(is_changed, graph.nodes))
+
+
+@pytest.fixture
+def one_attention():
+    graph = graph_of(attend, HEADS)
+    attention.recognize_attention.run(graph, Choices())
+    return graph
+
+
+def test_attention_knows_its_groups_of_heads_and_its_mask(one_attention):
+    (node,) = (node for node in one_attention.nodes if node.op is ops.Attention)
+    assert node.params == {"heads": 4, "key_heads": 2}
+    assert [tensor.size for tensor in node.inputs] == [x.numel() for x in HEADS]
+    assert node.multiplications == 2 * 4 * 16 * 20 * 8
+
+
+def test_expand_attention(one_attention):
+    check_pass("expand_attention", one_attention, HEADS)
+    assert spelling(one_attention) == "Transpose Tile Tile MatMul Tanh Add Softmax MatMul"
+
+
+def test_split_heads(one_attention):
+    check_pass("split_heads", one_attention, HEADS)
+    steps = spelling(one_attention).split()
+    assert [steps.count(name) for name in ("MatMul", "Softmax", "Concat", "Tile")] == [8, 4, 1, 0]
+
+
+def on_cpu(program):
+    return {str(n.target): why for n in program.operators if (why := node_marks.why_on_cpu(n))}
+
+
+def check_program_pass(each, model, inputs):
+    program = normalized(torch.export.export(model, inputs))
+    each.run(program, Choices(owns_file=True))
+    torch.testing.assert_close(program.export().module()(*inputs), model(*inputs))
+    return program
+
+
+def test_cast_indices():
+    tables = Function(
+        lambda a, b, ids: a(ids) + b(ids % 4), nn.Embedding(2**17, 8), nn.Embedding(4, 8)
+    )
+    program = check_program_pass(indices.cast_indices, tables, (torch.tensor([[5, 99_999]]),))
+    assert on_cpu(program) == {"aten._to_copy.default": indices.INDEX_CAST}
+
+
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.rows = nn.Buffer(torch.ones(2, 9, 4))
+
+    def forward(self, at, new):
+        return self.rows.index_copy_(1, at, new * 2).sum(1)
+
+
+def test_write_rows_in_place():
+    program = check_program_pass(
+        state.write_rows_in_place, Cache(), (torch.tensor([3]), r(2, 1, 4))
+    )
+    assert on_cpu(program) == {"aten.index_put.default": state.ROW_WRITE}
+    (update,) = program.updates().values()
+    assert state.written(update).meta["val"].shape == (2, 1, 4)
+
+
+def test_every_pass_has_a_test():
+    """`store_state` works on compiled methods, so its tests are in test_state.py."""
+    own = {name for name in BY_NAME if f"test_{name}" in globals()}
+    assert BY_NAME.keys() - CASES.keys() - own == {"store_state"}

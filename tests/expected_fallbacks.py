@@ -1,0 +1,5 @@
+def reasons_for(target, precision):
+    class Any(set):
+        pass
+
+    return {""}
