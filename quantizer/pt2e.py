@@ -47,7 +47,7 @@ def _spell_out_attention(node: Node) -> None:
             mask = step(aten.tril.default, every)
         if mask and results_of(mask)[0].dtype == torch.bool:
             mask = step(aten.to.dtype, step(aten.where.Scalar, mask, 0.0, -math.inf), like.dtype)
-        scores = step(aten.add.Tensor, mask, scores) if mask else scores
+        scores = step(aten.add.Tensor, scores, mask) if mask else scores
         fx_edits.replace(
             node, step(aten.matmul.default, step(aten._safe_softmax.default, scores, -1), value)
         )

@@ -1,21 +1,23 @@
 """Changes to a .pte that ExecuTorch has written."""
 
 import io
+import mmap
 import tempfile
 from collections.abc import Collection, Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
 from hexport.backend.formats import blob, checksum
 from hexport.backend.formats.blob import Bytes
 from hexport.backend.formats.flatbuffer import Table
+from hexport.backend.qnn.library import libc
 from hexport.runtime.pte import EXTENDED_HEADER, SHARED_BUFFER, MethodSpec
 
 _ALIGNMENT = 256
-_LARGEST_IN_MEMORY = 2**26
 
 
-def _pieces(data: bytearray, contexts: Mapping[bytes, bytearray]) -> Iterator[Bytes]:
+def _pieces(data: bytearray, contexts: Mapping[bytes, Any]) -> Iterator[Bytes]:
     header_end, base = 8 + EXTENDED_HEADER.size, EXTENDED_HEADER.unpack_from(data, 8)[3]
     places, growth = [], 0
     for segment in Table(data).tables(4):
@@ -30,21 +32,23 @@ def _pieces(data: bytearray, contexts: Mapping[bytes, bytearray]) -> Iterator[By
     done = 0
     for start, binary, padding in places:
         yield from (data[done:start], blob.header(binary), binary, bytes(padding))
-        binary.clear()
+        if isinstance(binary, mmap.mmap):
+            binary.close()
         done = start + blob.HEADER_SIZE
     yield data[done:]
 
 
-def with_contexts(data: Bytes, contexts: Mapping[bytes, bytearray]) -> bytes:
+def with_contexts(data: Bytes, contexts: Mapping[bytes, Any]) -> bytes:
     """The finished file, with each empty delegate given its binary. Those are used up.
 
     A large file passes through the disk, so that it and its parts are never both in memory.
     """
-    is_large = sum(map(len, contexts.values())) > _LARGEST_IN_MEMORY
+    is_large = sum(map(len, contexts.values())) > blob.LARGEST_IN_MEMORY
     with tempfile.TemporaryFile() if is_large else io.BytesIO() as file:
         for piece in checksum.sealed(_pieces(bytearray(data), contexts) if contexts else [data]):
             file.write(piece)
         file.seek(0)
+        libc.malloc_trim(0)
         return file.read()
 
 

@@ -1,12 +1,16 @@
 """Shows how lowering time and memory grow with a model's depth and weights."""
 
 import argparse
+import functools
+import itertools
 import multiprocessing
+import re
 import time
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
+import psutil
 import torch
-from benchmark import watched
 from tabulate import tabulate
 
 from hexport import lower
@@ -15,36 +19,40 @@ WIDTH = 1024
 """A layer then has 50 MB of weights."""
 
 
-def measure(layers: int, scheme: str) -> list[float]:
-    x = torch.randn(1, 32, WIDTH)
-    lower(torch.nn.ReLU(), x)  # Whatever is imported on first use is not the model's cost.
-    with watched() as idle:
-        time.sleep(0.2)
-    blocks = (
-        torch.nn.TransformerEncoderLayer(WIDTH, 16, 4 * WIDTH, batch_first=True)
-        for _ in range(layers)
-    )
-    model = torch.nn.Sequential(*blocks)
-    with watched() as figures:
-        lower(model, x, precision=scheme, calibration=[x] * 4)
+def megabytes(process: psutil.Process, name: str) -> float:
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return int(re.findall(rf"{name}:\s*(\d+) kB", status)[0]) * 1024 / 1e6
+
+
+def measure(layers: int, scheme: str, methods: int) -> list[object]:
+    inputs = {"prefill": torch.randn(1, 32, WIDTH), "decode": torch.randn(1, 1, WIDTH)}
+    inputs = dict(itertools.islice(inputs.items(), methods))
+    lower(torch.nn.ReLU(), inputs["prefill"])  # What is imported on first use is not the model's.
+    block = functools.partial(torch.nn.TransformerEncoderLayer, batch_first=True)
+    model = torch.nn.Sequential(*(block(WIDTH, 16, 4 * WIDTH) for _ in range(layers)))
+    this = psutil.Process()
+    Path("/proc/self/clear_refs").write_text("5")  # The kernel then counts its peak from here.
+    before, start = megabytes(this, "VmRSS"), time.perf_counter()
+    calibration = {name: [x] * 4 for name, x in inputs.items()}
+    lower(dict.fromkeys(inputs, model), inputs, precision=scheme, calibration=calibration)
+    seconds, added = time.perf_counter() - start, megabytes(this, "VmHWM") - before
     weights = sum(parameter.nbytes for parameter in model.parameters()) / 1e6
-    memory = figures["peak_mb"] - idle["peak_mb"]
-    return [layers, weights, figures["seconds"], memory, memory / weights]
+    compiler = max(megabytes(child, "VmHWM") for child in this.children())
+    return [layers, scheme, methods, weights, seconds, added, added / weights, compiler]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("layers", nargs="*", type=int, default=[2, 8, 20])
-    parser.add_argument("--precision", default="fp16")
+    parser.add_argument("layers", nargs="*", type=int, default=[8, 20])
+    parser.add_argument("--precision", nargs="+", default=["fp16", "16a8w"])
+    parser.add_argument("--methods", nargs="+", type=int, choices=[1, 2], default=[1, 2])
     arguments = parser.parse_args()
-    with ProcessPoolExecutor(
-        1, multiprocessing.get_context("spawn"), max_tasks_per_child=1
-    ) as pool:
-        rows = list(
-            pool.map(measure, arguments.layers, [arguments.precision] * len(arguments.layers))
-        )
-    headers = ["layers", "weights MB", "s", "peak MB, less imports", "times the weights"]
-    print(tabulate(rows, headers, "github", floatfmt=".1f"))
+    cases = itertools.product(arguments.layers, arguments.precision, arguments.methods)
+    fresh = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, fresh, max_tasks_per_child=1) as pool:
+        rows = list(pool.map(measure, *zip(*cases, strict=True)))
+    headers = "layers,scheme,methods,weights MB,s,we add MB,times the weights,compiler MB"
+    print(tabulate(rows, headers.split(","), "github", floatfmt=".2f"))
 
 
 if __name__ == "__main__":

@@ -51,7 +51,7 @@ def _fault_in(probe: Graph, options: Options) -> str | None:
 def _uncleared(graph: Graph) -> Iterator[tuple[Node, Graph]]:
     producers, cleared = graph.producers(), forms.cleared(process.version())
     for node in graph.nodes:
-        if node.op.is_defined and not forms.forms_of(node, producers) <= cleared:
+        if node.computed and node.op.is_defined and not forms.forms_of(node, producers) <= cleared:
             yield node, probes.probe_of(node, producers)
 
 

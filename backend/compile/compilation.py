@@ -2,6 +2,8 @@
 
 import itertools
 import math
+import mmap
+import tempfile
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -9,11 +11,13 @@ from hexport.backend import passes
 from hexport.backend.compile import audit, bisection, process, stored_types
 from hexport.backend.errors import QnnError
 from hexport.backend.execution import Partition
+from hexport.backend.formats.blob import LARGEST_IN_MEMORY
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir import ops
 from hexport.backend.ir.graph import Graph, Refusals
 from hexport.backend.passes import attention, stem, tiling
 from hexport.backend.passes.engine import Choices
+from hexport.backend.qnn.compiler import Compiled
 
 _UNTUNED = "The rewrites for speed were left out, since with them "
 _TILE_HEIGHTS = 8, 16, 32
@@ -58,6 +62,14 @@ def _alternatives(graph: Graph, choices: Choices) -> Iterator[Choices]:
             yield without(chosen, tiling.tile_tokens.name)
 
 
+def _parked(compiled: Compiled) -> Compiled:
+    """With its binary on the disk, until the file is written."""
+    with tempfile.TemporaryFile() as file:
+        file.write(compiled.binary)
+        file.flush()
+        return replace(compiled, binary=mmap.mmap(file.fileno(), 0))
+
+
 def build(
     parts: Mapping[str, Partition], options: Options, choices: Choices
 ) -> dict[str, Refusals]:
@@ -89,6 +101,8 @@ def build(
             (compiled, name) if len(parts) == 1 else None
         )  # The emulator loads no shared weights.
         refused[name] = audit.check(part.finished, options, part.examples, alone)
+    compiled = _parked(compiled) if compiled.size > LARGEST_IN_MEMORY else compiled
+    for name, part in parts.items():
         part.compiled = None if refused[name] else compiled
     return refused
 

@@ -13,7 +13,7 @@ from hexport.backend.ir.encoding import Array, ChannelEncoding
 from hexport.backend.ir.graph import HALF, Graph, Node, Tensor
 from hexport.backend.qnn import compiler, context, worker
 from hexport.backend.qnn.compiler import Compiled, Estimate
-from hexport.backend.qnn.library import library_folder
+from hexport.backend.qnn.library import libc, library_folder
 from hexport.backend.socs import ESTIMATED_SOCS, Soc, find_soc
 
 _LARGEST_SENT_TO_VALIDATE = 64
@@ -93,6 +93,7 @@ def has_fp16(soc: Soc) -> bool:
 
 
 def compile_graphs(graphs: Mapping[str, Graph], options: Options) -> Compiled:
+    libc.malloc_trim(0)  # Deriving weights leaves holes in the heap.
     work = sum(len(graph.nodes) / 5 + graph.weight_bytes / 1e6 for graph in graphs.values())
     bare = {name: graph.copy() for name, graph in graphs.items()}
     constants = {t: value for graph in bare.values() for t, value in _take_constants(graph).items()}

@@ -8,6 +8,8 @@ from hexport.backend.errors import InvalidInputError, LoweringError
 
 Bytes = bytes | bytearray | memoryview
 
+LARGEST_IN_MEMORY = 2**26
+
 _MAGIC = 0x5678ABCD
 HEADER_SIZE = 256
 _STOCK = struct.Struct("<IqQ")  # Magic, signature, length.

@@ -25,7 +25,7 @@ from hexport.backend.frontend.builder import Builder
 from hexport.backend.frontend.layout import Layout, inverse
 from hexport.backend.frontend.lowerings.quantization import DEQUANTIZE, QUANTIZE, encoding_of
 from hexport.backend.frontend.lowerings.shape import same_memory
-from hexport.backend.frontend.program import Program, is_random, is_static, results_of
+from hexport.backend.frontend.program import Program, is_integer, is_random, is_static, results_of
 from hexport.backend.frontend.registry import Role, lowering_of, target_of
 from hexport.backend.frontend.value import Value
 from hexport.backend.ir import ops
@@ -148,7 +148,8 @@ class _Translator:
         lowering, g = lowering_of(node), self.builder
         assert lowering
         g.origin, g.expected = node.name, node.meta["val"]
-        g.needs_float = lowering.role == Role.FLOAT or node_marks.needs_float(node)
+        is_exact = all(is_integer(x) for n in (node, *node.all_input_nodes) for x in results_of(n))
+        g.needs_float = is_exact or lowering.role == Role.FLOAT or node_marks.needs_float(node)
         g.used = {user.args[1] for user in node.users if user.target is operator.getitem}  # type: ignore[misc]
         result = lowering.function(g, *arguments, **options)
         if isinstance(result, Value):

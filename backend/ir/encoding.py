@@ -64,7 +64,9 @@ class Encoding:
         return np.asarray(np.clip(steps, *self.limits), self.dtype)
 
     def dequantize(self, stored: Array) -> Array:
-        return (stored.astype(np.float32) - self.zero_point) * np.float32(self.scale)
+        real = np.array(stored, np.float32)
+        real -= self.zero_point
+        return np.multiply(real, self.scale, out=real)
 
 
 @dataclass(frozen=True, eq=False)

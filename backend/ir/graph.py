@@ -39,6 +39,8 @@ class Constant(NamedTuple):
     """Gives a PyTorch tensor, which must not be written to."""
     encoding: AnyEncoding | None = None
     """Set if it holds integers that stand for real numbers."""
+    real: Callable[[], Any] | None = None
+    """Gives those numbers, if it can do without the integers."""
 
 
 @dataclass(eq=False)
@@ -70,7 +72,8 @@ class Tensor:
     def data(self) -> Array:
         """A constant's values, of its `kind`. A large one's are worked out anew each time."""
         assert self.constant
-        held, encoding = self.constant.held(), self.constant.encoding
+        make, encoding, real = self.constant
+        held, encoding = (real(), None) if real else (make(), encoding)
         array = (held.float() if held.is_floating_point() else held).numpy()
         return encoding.dequantize(array) if encoding else array.astype(self.kind, copy=False)
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from hexport.backend.ir import interpreter, ops
-from hexport.backend.ir.conversion import kind_of, to_half, torch_dtype
+from hexport.backend.ir.conversion import kind_of, rounded, to_half, torch_dtype
 from hexport.backend.ir.encoding import AnyEncoding, Array, ChannelEncoding, Encoding
 from hexport.backend.ir.graph import FLOAT, HALF, Constant, Node, Tensor
 
@@ -65,7 +65,7 @@ def folded(node: Node) -> list[Tensor]:
     """The results of a node whose operands are all constant."""
     source, result, kernel = node.inputs[0], node.output, node.op.kernel
     assert source.constant
-    (held, held_in), encoding = source.constant, _followed(source.encoding, node)
+    (held, held_in, _), encoding = source.constant, _followed(source.encoding, node)
     only_copies = node.op.rearranges and node.op.moves and node.op is not ops.Pad
     if kernel and only_copies and (not held_in or (encoding and held_in is source.encoding)):
         like, held_in = replace(result, encoding=encoding), held_in and encoding
@@ -119,13 +119,17 @@ def quantized(real: torch.Tensor, encoding: AnyEncoding) -> torch.Tensor:
 def stored_as(tensor: Tensor, encoding: AnyEncoding | None) -> Tensor:
     """Real numbers in that encoding, or in fp16. What is already held so is passed on untouched."""
     assert tensor.constant
-    held, held_in = tensor.constant
+    held, held_in, _ = tensor.constant
 
     def make() -> torch.Tensor:
         real = interpreter.value_of(tensor) if held_in else held()
         return quantized(real, encoding) if encoding else to_half(real)
 
     like = Tensor(tensor.shape, encoding.dtype if encoding else HALF, encoding)
+    if isinstance(encoding, Encoding) and not held_in and tensor.size > _SLAB:
+        return replace(
+            like, constant=Constant(make, encoding, lambda: rounded(held().float(), encoding))
+        )
     return _derived(like, held if encoding and encoding == held_in else make, encoding)
 
 

@@ -71,6 +71,10 @@ def recognize_attention(g: Rewriter, last: Node, _: Node) -> Tensor:
     steps = [*for_keys, *for_values, first]
     for step, position in later:
         steps += [*_views_behind(g, step.inputs[position]), step]
+        if (
+            position and step.op.commutes
+        ):  # HTP fuses a mask with a softmax only if it comes second.
+            step.inputs.reverse()
     keys = for_keys[0].inputs[0] if for_keys else first.inputs[1]
     inputs = [first.inputs[0], keys, for_values[0].inputs[0] if for_values else last.inputs[1]]
     known = {*inputs, *(step.output for step in steps)}

@@ -35,8 +35,8 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Compiled:
-    binary: bytearray
-    """Writing the file uses it up."""
+    binary: Any
+    """A bytearray, or a large one's memory map. Writing the file closes that."""
     size: int
     info: ContextInfo
     estimates: dict[str, Estimate]

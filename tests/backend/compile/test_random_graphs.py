@@ -88,7 +88,7 @@ def seeds(quick, total):
 
 def file_on_the_npu(program, x, *settings):
     lowered = hexport.lower(Function(program), x, SOC, *settings, min_sqnr=None)
-    assert all("Qualcomm's emulator" in fallback.reason for fallback in lowered.report.fallbacks)
+    assert not lowered.report.fallbacks
     return lowered.buffer
 
 

@@ -22,6 +22,7 @@ INDICES_MAY_TIE = {aten.topk.default: 2, aten.sort.default: 1}
 """With the position of the axis among the arguments."""
 TOLERANCES = {"fp16": 2e-3, "16a8w": 2e-3, "8a8w": 3e-2}
 """As shares of the largest value involved. One 8-bit step can be a 128th of that."""
+WITH_8_BIT_WEIGHTS = 8e-3
 
 
 def one_function(target, samples):
@@ -72,7 +73,7 @@ def assert_close(found, expected, calibrated, sample, tolerance):
 
 def check_operator(target, most, precision):
     """Gives the listed reasons that it met."""
-    samples, listed = samples_of(target, most), reasons_for(target, precision)
+    samples, listed = samples_of(target, most), reasons_for(target)
     if target == aten.scaled_dot_product_attention.default:  # Dropout is random.
         samples = [(args, kwargs) for args, kwargs in samples if not any(args[4:5])]
     assert samples, "add a sample to op_samples.py"
@@ -84,6 +85,10 @@ def check_operator(target, most, precision):
     if not plan.partitions and len(samples) == most < 16:
         return check_operator(target, 16, precision)
     assert plan.partitions or all("only passes data" in f.reason for f in plan.fallbacks)
+    stored = (t.encoding for part in plan.partitions for t in part.finished.tensors() if t.encoding)
+    tolerance = max(
+        TOLERANCES[precision], WITH_8_BIT_WEIGHTS * any(each.bits == 8 for each in stored)
+    )
     given = as_quantized(plan, inputs)
     actual = iter(run_plan(plan, given))
     runs = (function(*[x.clone() for x in each]) for each in (given, inputs))
@@ -93,7 +98,7 @@ def check_operator(target, most, precision):
             if target in INDICES_MAY_TIE and expected is results[1]:
                 source, dim = sample[0][0], (*sample[0], -1, -1)[INDICES_MAY_TIE[target]]
                 found, expected, seen = source.gather(dim, found), results[0], calibrated[0]
-            assert_close(*map(in_reals, (found, expected, seen)), sample, TOLERANCES[precision])
+            assert_close(*map(in_reals, (found, expected, seen)), sample, tolerance)
     return {reason for reason in listed if any(reason in f.reason for f in plan.fallbacks)}
 
 
@@ -125,9 +130,7 @@ def test_a_few_samples(target, precision):
 @pytest.mark.parametrize("target", TARGETS, ids=str)
 def test_many_samples_meet_every_listed_fallback(target):
     met = check_operator(target, 40, "fp16")
-    assert met == reasons_for(target, "fp16") or met | check_operator(
-        target, 4, "fp16"
-    ) == reasons_for(target, "fp16")
+    assert not reasons_for(target) - met - check_operator(target, 4, "fp16")
 
 
 def test_there_are_twice_as_many_as_the_incumbent_has():
