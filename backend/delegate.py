@@ -27,6 +27,8 @@ from hexport.backend.qnn.compiler import op_name
 
 HANDOVER, PORT = "hexport_handover", "hexport_port"
 """Keys of `node.meta` through which the partitioner passes on what it has compiled."""
+_HANDLE = "debug_handle"
+Specs = list[CompileSpec]
 
 
 class _BackendId(str):
@@ -65,15 +67,11 @@ class Handover:
         if part is None:
             return None
         graph = part.finished
-        sides = (
-            ("input", inputs, part.inputs, graph.inputs),
-            ("output", outputs, part.outputs, graph.outputs),
-        )
+        sides = [("input", inputs, part.inputs, graph.inputs)]
+        sides += [("output", outputs, part.outputs, graph.outputs)]
         for side, wanted, nodes, ends in sides:
-            names, by_name = (
-                [n.meta.get(PORT, "") for n in wanted],
-                dict(zip((n.name for n in nodes), ends, strict=True)),
-            )
+            names = [node.meta.get(PORT, "") for node in wanted]
+            by_name = {node.name: end for node, end in zip(nodes, ends, strict=True)}
             if sorted(names) != sorted(by_name):
                 return None
             part.compiled = part.compiled if names == list(by_name) else None
@@ -90,9 +88,8 @@ class _WholeProgram(Method):
         operators = self.program.operators
         if refusals := {node.name: why for node in operators if (why := self.objection(node))}:
             self.refuse(refusals)
-        return [
-            Partition(operators, self.program.user_inputs, [x for _, x in self.program.outputs])
-        ]
+        results = [result for _, result in self.program.outputs]
+        return [Partition(operators, self.program.user_inputs, results)]
 
     def refuse(self, refusals: Refusals) -> None:
         listed = "; ".join(f"{name}: {reason}" for name, reason in refusals.items())
@@ -104,9 +101,7 @@ class _WholeProgram(Method):
 
 def _partition_of(exported: ExportedProgram, name: str, options: Options) -> Partition:
     signature, graph = exported.graph_signature, exported.graph
-    inputs = [
-        node for node in graph.find_nodes(op="placeholder") if node.name in signature.user_inputs
-    ]
+    inputs = [n for n in graph.find_nodes(op="placeholder") if n.name in signature.user_inputs]
     handover = next((node.meta[HANDOVER] for node in graph.nodes if HANDOVER in node.meta), None)
     if handover and (part := handover.take(inputs, graph.output_node().args[0])):
         return part
@@ -123,25 +118,18 @@ def _partition_of(exported: ExportedProgram, name: str, options: Options) -> Par
 
 def debug_handles(finished: Graph, handles: dict[str, int]) -> dict[str, tuple[int, ...]]:
     """From each name in a device profile to the handle of the node that it computes."""
-    return {
-        op_name(index, node): (handles[node.origin],)
-        for index, node in enumerate(finished.nodes)
-        if node.origin in handles
-    }
+    named = ((op_name(index, node), node.origin) for index, node in enumerate(finished.nodes))
+    return {name: (handles[origin],) for name, origin in named if origin in handles}
 
 
 def _compile(programs: dict[str, ExportedProgram], options: Options) -> dict[str, PreprocessResult]:
     parts = {name: _partition_of(program, name, options) for name, program in programs.items()}
     compiled = next(iter(parts.values())).compiled
-    if (
-        not compiled or compiled.info.graphs.keys() != parts.keys()
-    ):  # A graph has its method's name.
+    if not compiled or compiled.info.graphs.keys() != parts.keys():  # Graphs are named by method.
         compiled = process.compile_graphs({name: p.finished for name, p in parts.items()}, options)
     data, results = blob.wrap(compiled.binary), {}
     for method, program in programs.items():
-        handles = {
-            n.name: n.meta["debug_handle"] for n in program.graph.nodes if "debug_handle" in n.meta
-        }
+        handles = {n.name: n.meta[_HANDLE] for n in program.graph.nodes if _HANDLE in n.meta}
         results[method] = PreprocessResult(data, debug_handles(parts[method].finished, handles))
     return results
 
@@ -149,24 +137,19 @@ def _compile(programs: dict[str, ExportedProgram], options: Options) -> dict[str
 class HtpBackend(BackendDetails):
     @classmethod
     def copy_exported_program_for_preprocess(
-        cls, edge_program: ExportedProgram, compile_specs: list[CompileSpec]
+        cls, edge_program: ExportedProgram, compile_specs: Specs
     ) -> ExportedProgram:
         return edge_program  # It is only read, so its weights need no copy.
 
     @staticmethod
-    def preprocess(
-        edge_program: ExportedProgram, compile_specs: list[CompileSpec]
-    ) -> PreprocessResult:
-        results = HtpBackend.preprocess_multimethod(
-            {"forward": [edge_program]}, {"forward": [compile_specs]}
-        )
+    def preprocess(edge_program: ExportedProgram, compile_specs: Specs) -> PreprocessResult:
+        alone = {"forward": [edge_program]}, {"forward": [compile_specs]}
+        results = HtpBackend.preprocess_multimethod(*alone)
         return results["forward"][0]
 
     @classmethod
     def preprocess_multimethod(
-        cls,
-        edge_programs: dict[str, list[ExportedProgram]],
-        compile_specs: dict[str, list[list[CompileSpec]]],
+        cls, edge_programs: dict[str, list[ExportedProgram]], compile_specs: dict[str, list[Specs]]
     ) -> dict[str, list[PreprocessResult]]:
         """To share weights, the k-th partitions of all methods go into one context."""
         contexts = defaultdict[tuple[int, Options, str], dict[str, ExportedProgram]](dict)

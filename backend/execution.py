@@ -8,14 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from hexport.backend.frontend.program import Program, call, is_integer, is_random
 from hexport.backend.frontend.value_survey import made_up
-from hexport.backend.ir import interpreter
+from hexport.backend.ir import Graph, Tensor, interpreter
 from hexport.backend.ir.conversion import as_real, as_stored, in_reals
-from hexport.backend.ir.graph import Graph, Tensor
 from hexport.backend.qnn.compiler import Compiled
 
 
@@ -45,7 +43,7 @@ class Partition:
 
 State = dict[int, torch.Tensor]
 """Each buffer that has been changed, by the address of the model's own."""
-RunPartition = Callable[[Partition, list[torch.Tensor]], Sequence[torch.Tensor]]
+RunPart = Callable[[Partition, list[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 def run_exactly(partition: Partition, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
@@ -96,17 +94,13 @@ class Execution:
 
     @torch.no_grad()
     def evaluate(
-        self,
-        inputs: Sequence[Any],
-        run_partition: RunPartition = run_exactly,
-        state: State | None = None,
+        self, inputs: Sequence[Any], run_part: RunPart = run_exactly, state: State | None = None
     ) -> dict[Node, Any]:
         """What each CPU node and each partition gives."""
         program = self.program
         values: dict[Node, Any] = dict(zip(program.user_inputs, inputs, strict=True))
-        values |= {
-            n: (state or {}).get(x.data_ptr(), x) for n, (_, x) in program.initial_state().items()
-        }
+        for node, (_, first) in program.initial_state().items():
+            values[node] = (state or {}).get(first.data_ptr(), first)
 
         def value_of(node: Node) -> Any:
             if node.op == "get_attr":
@@ -117,15 +111,11 @@ class Execution:
             if isinstance(step, Partition):
                 given = [in_reals(value_of(node)) for node in step.inputs]
                 reals = as_real(given, [end.encoding for end in step.graph.inputs])
-                ends = zip(
-                    step.outputs, step.graph.outputs, run_partition(step, reals), strict=True
-                )
+                ends = zip(step.outputs, step.graph.outputs, run_part(step, reals), strict=True)
                 values |= {node: _as_given(node, end, result) for node, end, result in ends}
             else:
                 values[step] = self._call(step, value_of)
-        return values | {
-            node: value_of(node) for node in program.graph.output_node().all_input_nodes
-        }
+        return values | {n: value_of(n) for n in program.graph.output_node().all_input_nodes}
 
     def outputs_in(self, values: dict[Node, Any], state: State | None = None) -> list[Any]:
         """The user's outputs among the values of a run. `state` is updated."""
@@ -133,20 +123,13 @@ class Execution:
             buffers = self.program.initial_state()
             for node, result in self.program.updates().items():
                 state[buffers[node][1].data_ptr()] = values[result]
-        return [
-            values[output] if isinstance(output, Node) else output
-            for spec, output in self.program.outputs
-            if spec.kind == OutputKind.USER_OUTPUT
-        ]
+        return [values[x] if isinstance(x, Node) else x for x in self.program.user_outputs]
 
     def run(
-        self,
-        inputs: Sequence[Any],
-        run_partition: RunPartition = run_exactly,
-        state: State | None = None,
+        self, inputs: Sequence[Any], run_part: RunPart = run_exactly, state: State | None = None
     ) -> list[Any]:
         """The program's outputs. `state` is read and updated."""
-        return self.outputs_in(self.evaluate(inputs, run_partition, state), state)
+        return self.outputs_in(self.evaluate(inputs, run_part, state), state)
 
 
 class Executions(list[Execution]):

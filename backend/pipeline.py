@@ -25,12 +25,14 @@ from hexport.backend.ir.graph import Graph, Refusals, Tensor
 from hexport.backend.passes.engine import Choices
 from hexport.backend.passes.fp16 import Ends, Guard
 
+_NO_KERNEL = "has no kernel here, so noise stood in for its result in the checks that follow it."
+
 
 class Method:
     """A program on its way. A subclass says how it is cut, and what becomes of a refused node."""
 
     def __init__(self, survey: Survey, options: Options, choices: Choices, edge: bool) -> None:
-        """`edge` is for a program that ExecuTorch itself will cut up, so that must not be edited."""
+        """`edge` is for a program that ExecuTorch itself will cut up: it is not edited."""
         self.survey, self.program, self.options, self.edge = survey, survey.program, options, edge
         self.choices = replace(choices, in_fp16=choices.in_fp16 and not self.program.is_quantized)
         self.execution, self.partitions = Execution(self.program), list[Partition]()
@@ -60,27 +62,20 @@ class Method:
     def notes(self) -> list[str]:
         """What was assumed, and what went wrong without costing the answer."""
         own = [note for p in self.partitions for note in (*self._notes.get(p, ()), *p.setbacks)]
-        unrunnable = [
-            f"{node.target} has no kernel in this process, so noise stood in for its result in the "
-            "checks of what follows it."
-            for node in self.execution.unrunnable
-        ]
+        unrunnable = [f"{node.target} {_NO_KERNEL}" for node in self.execution.unrunnable]
         return list(dict.fromkeys([*self.survey.notes, *own, *unrunnable]))
 
     def _translate(self, part: Partition) -> Partition:
         ends, survey = (part.inputs, part.outputs), self.survey
-        part.graph = graph = translate(
-            self.program, part.nodes, *ends, self.edge, survey.finite_masks
-        )
+        graph = translate(self.program, part.nodes, *ends, self.edge, survey.finite_masks)
+        part.graph = graph
         if not graph.refusals:
             foreign.give_kernels(graph)
             passes.show("translating", graph, self.choices)
             passes.run(passes.Stage.SIMPLIFY, graph, self.choices)
             given = dict(zip(graph.inputs, map(survey.facts, part.inputs), strict=True))
             final = self.program.graph.output_node().all_input_nodes
-            results = {
-                t for t, node in zip(graph.outputs, part.outputs, strict=True) if node in final
-            }
+            results = {t for t, n in zip(graph.outputs, part.outputs, strict=True) if n in final}
             self._unchecked[part] = Guard(graph, given, results)
         return part
 
@@ -141,7 +136,7 @@ def _encode(methods: list[Method], quantize: Callable[[], None]) -> None:
 
 
 def _compile(methods: Mapping[str, Method]) -> bool:
-    """One try at compiling what is not yet. Methods that share weights share their k-th contexts."""
+    """One try at what is not yet compiled. Methods that share weights share their contexts."""
     contexts = defaultdict[tuple[int, str], dict[str, Partition]](dict)
     for name, method in methods.items():
         for index, part in enumerate(method.partitions):
@@ -154,9 +149,7 @@ def _compile(methods: Mapping[str, Method]) -> bool:
                 continue
         for name, refusals in compilation.build(parts, first.options, first.choices).items():
             is_done &= not refusals
-            if refusals and not compilation.concede(
-                parts[name], refusals, process.has_fp16(first.options.target)
-            ):
+            if refusals and not compilation.concede(parts[name], refusals, first.options):
                 refused[name] |= refusals
     for name, refusals in refused.items():
         methods[name].refuse(refusals)

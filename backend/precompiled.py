@@ -50,10 +50,7 @@ def run_context(inputs: list[torch.Tensor], data: torch.Tensor, call: str) -> li
     arrays = {name: x.numpy(force=True) for name, x in zip(described.inputs, inputs, strict=True)}
     computed = open_blob(data.numpy().data).run(described.graph, arrays)
     results = zip(computed, described.outputs, strict=True)
-    return [
-        torch.from_numpy(result.ravel().view(dtype).reshape(shape))
-        for result, (shape, dtype) in results
-    ]
+    return [torch.from_numpy(x.ravel().view(dtype).reshape(shape)) for x, (shape, dtype) in results]
 
 
 @run_context.register_fake
@@ -78,9 +75,8 @@ def _renamed(binary: bytes, old: str, new: str) -> bytes:
     if len(after) <= len(before):
         padded = after.ljust(len(before), b"\0") + b"\0"
         counted = [len(name).to_bytes(4, "little") for name in (before, after)]
-        renamed = binary.replace(counted[0] + before + b"\0", counted[1] + padded).replace(
-            before + b"\0", padded
-        )
+        renamed = binary.replace(counted[0] + before + b"\0", counted[1] + padded)
+        renamed = renamed.replace(before + b"\0", padded)
         with contextlib.suppress(HexportError):
             if new in open_blob(renamed).info.graphs:
                 return renamed
@@ -100,9 +96,7 @@ def found_in(exported: ExportedProgram, method: str) -> tuple[bytes, dict[str, A
     given = [n for n in exported.graph.find_nodes(op="placeholder") if n is not data]
     taken = [item.args[1] for item in exported.graph.output_node().args[0]]
     if given != inputs or taken != list(range(len(call.outputs))):
-        raise LoweringError(
-            "A compiled context needs distinct inputs, and each of its outputs must be used."
-        )
+        raise LoweringError("A compiled context needs distinct inputs, and all its outputs used.")
     data = stored.tobytes()
     if not blob.is_wrapped(data):  # A user's binary. Each use needs a signature of its own.
         data = blob.wrap(data if call.graph == method else _renamed(data, call.graph, method))

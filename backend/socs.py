@@ -1,10 +1,9 @@
 """The Snapdragon chips that hexport knows by name."""
 
-import difflib
 import re
 from dataclasses import dataclass
 
-from hexport.backend.errors import InvalidInputError
+from hexport.backend.errors import InvalidInputError, did_you_mean
 
 
 @dataclass(frozen=True)
@@ -63,10 +62,9 @@ def find_soc(soc: str | Soc) -> Soc:
     spelling = _spelling(str(soc))
     if spelling in _BY_SPELLING:
         return _BY_SPELLING[spelling]
-    near = [_BY_SPELLING[key].name for key in difflib.get_close_matches(spelling, _BY_SPELLING)]
-    hint = f"Did you mean {' or '.join(dict.fromkeys(near))}? " if near else ""
+    hint = did_you_mean(spelling, {key: each.name for key, each in _BY_SPELLING.items()})
     raise InvalidInputError(
-        f"Unknown SoC {soc!r}. {hint}The known ones are {', '.join(s.name for s in SOCS)}. "
+        f"Unknown SoC {soc!r}.{hint} The known ones are {', '.join(s.name for s in SOCS)}. "
         "Describe any other with hexport.Soc(name, id, arch, vtcm_mb)."
     )
 

@@ -20,10 +20,8 @@ def _rounds(program: Program, accepted: Collection[Node]) -> list[list[Node]]:
     rounds = defaultdict(list)
     for node in program.graph.nodes:
         on_cpu = node not in accepted and not program.is_constant(node)
-        earliest[node] = max(
-            (earliest[source] + (on_cpu and source in accepted) for source in node.all_input_nodes),
-            default=0,
-        )
+        waits = (earliest[s] + (on_cpu and s in accepted) for s in node.all_input_nodes)
+        earliest[node] = max(waits, default=0)
         if node in accepted:
             rounds[earliest[node]].append(node)
     return [rounds[index] for index in sorted(rounds)]
@@ -46,9 +44,7 @@ def _shards(program: Program, nodes: list[Node], most_weights: float) -> Iterato
     seen: set[Node] = set()
     weights = [0]
     while index < len(nodes):
-        new = {
-            source for source in nodes[index].all_input_nodes if program.is_constant(source)
-        } - seen
+        new = set(filter(program.is_constant, nodes[index].all_input_nodes)) - seen
         total = weights[-1] + sum(map(_elements, new))
         if total > most_weights and weights[-1] and new:
             full = min(_CUT_WINDOW * most_weights, weights[-1])
@@ -78,19 +74,14 @@ def _claim_constants(program: Program, groups: list[list[Node]]) -> list[list[No
 
 
 def group(
-    program: Program, accepted: Collection[Node], most_weights: float, edge: bool
+    program: Program, accepted: set[Node], most_weights: float, edge: bool
 ) -> list[Partition]:
-    groups = [
-        part
-        for nodes in _rounds(program, accepted)
-        for part in _shards(program, nodes, most_weights)
-    ]
+    rounds = _rounds(program, accepted)
+    groups = [part for nodes in rounds for part in _shards(program, nodes, most_weights)]
     partitions, position = [], {node: index for index, node in enumerate(program.graph.nodes)}
     for nodes in _claim_constants(program, groups) if edge else groups:
         members = set(nodes)
-        sources = dict.fromkeys(
-            s for node in nodes for s in node.all_input_nodes if s not in members
-        )
+        sources = dict.fromkeys(s for n in nodes for s in n.all_input_nodes if s not in members)
         stored = {
             s for s in sources if program.is_constant(s) and (s.op == "placeholder" or not edge)
         }
@@ -98,17 +89,12 @@ def group(
         if edge:  # The order in which ExecuTorch will list the ends, so that one compile serves.
             tagged = members | stored
             ordered = topo_sort(sorted(tagged, key=position.__getitem__))
-            sources = dict.fromkeys(
-                s for node in ordered for s in node.all_input_nodes if s in sources
-            )
+            sources = dict.fromkeys(s for n in ordered for s in n.all_input_nodes if s in sources)
+        outside = {
+            u for node in nodes for u in node.users if edge or not program.is_constant(u)
+        } - members
         outputs = [
-            node
-            for node in ordered
-            if node in members
-            and any(
-                user not in members and (edge or not program.is_constant(user))
-                for user in node.users
-            )
+            node for node in ordered if node in members and not outside.isdisjoint(node.users)
         ]
         partitions.append(Partition(nodes, [s for s in sources if s not in stored], outputs))
     return partitions

@@ -79,9 +79,8 @@ class HtpPartitioner(PrecompiledPartitioner):
 
     def _plan(self, program: Program, edge: bool) -> Plan:
         examples = self._examples_for(program)
-        survey = Survey(
-            program, [examples] if examples else [], self.input_ranges, has_cpu=not self.strict
-        )
+        samples = [examples] if examples else []
+        survey = Survey(program, samples, self.input_ranges, has_cpu=not self.strict)
         choices = self._choices if edge else replace(self._choices, printing=False)
         return Plan(survey, self.options, choices, self.keep_on_cpu, edge)
 
@@ -105,9 +104,8 @@ class HtpPartitioner(PrecompiledPartitioner):
         return program.export()
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Any]:
-        is_edge = ep.dialect == "EDGE" or any(
-            isinstance(n.target, EdgeOpOverload) for n in ep.graph.nodes
-        )
+        has_edge_ops = any(isinstance(node.target, EdgeOpOverload) for node in ep.graph.nodes)
+        is_edge = ep.dialect == "EDGE" or has_edge_ops
         whole = [] if is_edge else self._whole.get(_inputs_key(ep), [])
         # Only given a filter does ExecuTorch let through an operator that it cannot decompose.
         return whole, (lambda node: True) if any(map(is_irreducible, whole)) else None

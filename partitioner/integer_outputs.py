@@ -45,7 +45,7 @@ class Judge:
         program, changed = self._execution.program, dict[Node, Any]()
 
         def shake(x: torch.Tensor) -> torch.Tensor:
-            if not x.is_floating_point():
+            if not torch.is_tensor(x) or not x.is_floating_point():
                 return x
             size = x.nan_to_num(0, 0, 0).double().square().mean().sqrt().item()
             noise = torch.randn(x.shape, generator=random) * _DEVIATIONS * 10 ** (-level / 20)
@@ -58,19 +58,15 @@ class Judge:
 
         for node in program.operators:
             if _decides(node):
-                changed[node] = call(
-                    node, lambda n: pytree.tree_map_only(torch.Tensor, shake, value_of(n))
-                )
+                changed[node] = call(node, lambda n: pytree.tree_map(shake, value_of(n)))
             elif not changed.keys().isdisjoint(node.all_input_nodes):
                 changed[node] = call(node, value_of)
         return self._execution.outputs_in(self._values | changed)
 
     def _unstable_at(self, level: int) -> list[torch.Tensor]:
         if level not in self._unstable:
-            exact, random = (
-                self._execution.outputs_in(self._values),
-                torch.Generator().manual_seed(0),
-            )
+            exact = self._execution.outputs_in(self._values)
+            random = torch.Generator().manual_seed(0)
             found = [torch.zeros(getattr(x, "shape", ()), dtype=torch.bool) for x in exact]
             for _ in range(_TRIALS):
                 try:
@@ -86,17 +82,12 @@ class Judge:
     @torch.no_grad()
     def level(self, expected: Sequence[Any], actual: Sequence[Any]) -> float:
         """The least error in the scores that explains the integers: infinite if they are equal."""
-        differing = {
-            position: wanted != found
-            for position, (wanted, found) in enumerate(zip(expected, actual, strict=True))
-            if is_integer(wanted) and not torch.equal(wanted, found)
-        }
+        pairs = enumerate(zip(expected, actual, strict=True))
+        differing = {n: a != b for n, (a, b) in pairs if is_integer(a) and not torch.equal(a, b)}
         for level in LEVELS if differing else ():
             unstable = self._unstable_at(level)
-            if all(
-                (wrong & ~unstable[position]).sum() <= _UNLUCKY_SHARE * wrong.sum()
-                for position, wrong in differing.items()
-            ):
+            shares = ((wrong & ~unstable[n]).sum() / wrong.sum() for n, wrong in differing.items())
+            if max(shares) <= _UNLUCKY_SHARE:
                 return level
         return -math.inf if differing else math.inf
 

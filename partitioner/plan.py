@@ -13,14 +13,12 @@ from hexport.backend.compat.pytorch import OpOverload
 from hexport.backend.errors import LoweringError
 from hexport.backend.execution import Partition
 from hexport.backend.formats.specs import Options
-from hexport.backend.frontend import node_marks
+from hexport.backend.frontend import node_marks, target_of
 from hexport.backend.frontend.fx_edits import scale_across
 from hexport.backend.frontend.program import innermost_module, source_of
-from hexport.backend.frontend.registry import target_of
 from hexport.backend.frontend.selectors import Selector, selects
 from hexport.backend.frontend.value_survey import Survey
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import Graph, Refusals, Tensor
+from hexport.backend.ir import Graph, Refusals, Tensor, ops
 from hexport.backend.passes import indices, state
 from hexport.backend.passes.engine import Choices
 from hexport.backend.passes.fp16 import SCALES_AN_END, Ends
@@ -50,7 +48,7 @@ class Fallback:
 
 
 class Plan(Method):
-    """A method that leaves on the CPU what the NPU refuses. Unless its survey has no CPU: `strict`."""
+    """A method that leaves on the CPU what the NPU refuses, unless it is `strict`."""
 
     def __init__(
         self,
@@ -146,29 +144,21 @@ class Plan(Method):
 
     @property
     def fallbacks(self) -> list[Fallback]:
-        return [
-            Fallback(
-                node.name,
-                operator_name(node),
-                innermost_module(node),
-                source_of(node),
-                self.reasons[node],
-            )
-            for node in self.program.graph.nodes
-            if node in self.reasons and _is_listed(node)
-        ]
+        listed = (n for n in self.program.graph.nodes if n in self.reasons and _is_listed(n))
+        return [Fallback(node.name, *whereabouts(node), self.reasons[node]) for node in listed]
 
 
 def is_delegate(node: Node) -> bool:
-    return (
-        precompiled.is_call(node) or node.target is torch.ops.higher_order.executorch_call_delegate
-    )
+    is_lowered = node.target is torch.ops.higher_order.executorch_call_delegate
+    return is_lowered or precompiled.is_call(node)
 
 
 def _is_listed(node: Node) -> bool:
     return node.target is not operator.getitem and not is_delegate(node)
 
 
-def operator_name(node: Node) -> str:
+def whereabouts(node: Node) -> tuple[str, str, str]:
+    """Its operator, its module and its line of source."""
     target = target_of(node)
-    return str(target) if isinstance(target, OpOverload) else target.__name__
+    name = str(target) if isinstance(target, OpOverload) else target.__name__
+    return name, innermost_module(node), source_of(node)

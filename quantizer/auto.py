@@ -16,8 +16,7 @@ from hexport.backend import passes
 from hexport.backend.compile import compilation
 from hexport.backend.errors import QnnError
 from hexport.backend.frontend.selectors import names_of, unit_of
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import Node, Tensor
+from hexport.backend.ir import Node, Tensor, ops
 from hexport.quantizer import sensitivity
 from hexport.quantizer.calibration import Calibration
 from hexport.quantizer.recipe import Recipe
@@ -42,13 +41,9 @@ class _Mixer:
         self.fixed, self.narrow, self.wide = fixed, narrow, wide
         self.noise = sensitivity.measure(calibration, replace(fixed, precision=narrow))
         self.counts_weights = SCHEMES[narrow].weight_bits != SCHEMES[wide].weight_bits
-        self.unit = {
-            n: name for n, name in sensitivity.units(calibration).items() if not n.op.moves
-        }
+        self.unit = {n: u for n, u in sensitivity.units(calibration).items() if not n.op.moves}
         operators = (node for plan in calibration.plans.values() for node in plan.program.operators)
-        self.pinned = {
-            unit_of(n) for n in operators if not fixed.overrides.keys().isdisjoint(names_of(n))
-        }
+        self.pinned = {unit_of(n) for n in operators if fixed.overrides.keys() & set(names_of(n))}
         self.neighbours: dict[Node, set[str]] = {}
         """The units that write or read each node's result."""
         for statistics in calibration.statistics.values():
@@ -134,9 +129,7 @@ class _Search:
 def search(calibration: Calibration, fixed: Recipe, target: float) -> Recipe:
     """`fixed` holds the user's own overrides, which stay as they are."""
     searching = _Search(calibration, fixed, target)
-    multiplies = any(
-        n.op is ops.MatMul for s in calibration.statistics.values() for n in s.graph.nodes
-    )
+    multiplies = any(n.op is ops.MatMul for p in calibration.partitions for n in p.graph.steps)
     ladder = ["8a8w", *["16a8w_kv8"] * multiplies, "16a8w", "fp16"]
     ladder = [name for name in ladder if is_supported(SCHEMES[name], searching.options.target)]
     recipes = list({str(recipe): recipe for recipe in searching.candidates(ladder)}.values())

@@ -21,9 +21,8 @@ _MOST_HELD_OUT = 2
 
 
 def require_data(data: Any) -> None:
-    if isinstance(data, str | bytes) or not (
-        isinstance(data, Iterable) or hasattr(data, "__getitem__")
-    ):
+    is_listed = isinstance(data, Iterable) or hasattr(data, "__getitem__")
+    if isinstance(data, str | bytes) or not is_listed:
         raise InvalidInputError(
             "Quantizing needs calibration data: pass calibration=, an iterable of inputs "
             "like those the model will see."
@@ -68,12 +67,8 @@ class Batches:
 
     def with_blanks_filled(self, survey: Survey) -> Iterator[Sample]:
         """All the samples, and one with unit noise for any real input that was always zero."""
-        nodes, sample = survey.program.user_inputs, self.kept[0]
-        tensors = [
-            position
-            for position, x in enumerate(sample)
-            if isinstance(x, torch.Tensor) and x.numel() and not survey.is_mask(nodes[position])
-        ]
+        sample = self.kept[0]
+        tensors = survey.signals(sample)
         blank = tensors
         for sample in self:
             blank = [position for position in blank if not sample[position].any()]
@@ -92,18 +87,14 @@ class Batches:
             try:
                 yield from self._split(self._checked(batch))
             except InvalidInputError as error:
-                raise InvalidInputError(
-                    f"In calibration batch {number}{self._of_method}, {error}"
-                ) from None
+                where = f"In calibration batch {number}{self._of_method}"
+                raise InvalidInputError(f"{where}, {error}") from None
 
     def _checked(self, batch: Any) -> Sample:
         if isinstance(batch, Mapping):
             by_name = set(self._names) <= batch.keys()
             batch = [batch[name] for name in self._names] if by_name else list(batch.values())
-        given = [
-            torch.as_tensor(x) if isinstance(x, np.ndarray) else x
-            for x in pytree.tree_leaves(batch)
-        ]
+        given = pytree.tree_leaves(pytree.tree_map_only(np.ndarray, torch.as_tensor, batch))
         if len(given) != len(self._wanted):
             hint = " Leave out any labels." if len(given) > len(self._wanted) else ""
             raise InvalidInputError(
@@ -112,26 +103,20 @@ class Batches:
         for position, (x, wanted) in enumerate(zip(given, self._wanted, strict=True)):
             if not isinstance(wanted, torch.Tensor):
                 continue
-            if (
-                not isinstance(x, torch.Tensor)
-                or x.is_floating_point() != wanted.is_floating_point()
-            ):
+            if not torch.is_tensor(x) or x.is_floating_point() != wanted.is_floating_point():
                 kind = x.dtype if isinstance(x, torch.Tensor) else type(x).__name__
                 raise InvalidInputError(f"input {position} is {kind}, not {wanted.dtype}.")
             if x.is_floating_point() and (x.isnan() | x.isposinf()).any():
                 raise InvalidInputError(f"input {position} holds NaN or infinity.")
             given[position] = x = x.detach().to("cpu", wanted.dtype)
             if self._padding and x.dim() == wanted.dim():
-                given[position] = fitted(
-                    x, (*x.shape[:1], *wanted.shape[1:]), self._padding[position]
-                )
+                shape = *x.shape[:1], *wanted.shape[1:]
+                given[position] = fitted(x, shape, self._padding[position])
         return given
 
     def _split(self, given: Sample) -> Iterator[Sample]:
         """A loader's batch may hold several of the model's, and its last may hold too few."""
-        pairs = [
-            (x, w) for x, w in zip(given, self._wanted, strict=True) if isinstance(w, torch.Tensor)
-        ]
+        pairs = [(x, w) for x, w in zip(given, self._wanted, strict=True) if torch.is_tensor(w)]
         if all(_fits(x.shape, wanted.shape) for x, wanted in pairs):
             yield given
             return
@@ -139,9 +124,7 @@ class Batches:
         count, step = rows.pop()
         if rows or not count or not all(_fits(x.shape[1:], w.shape[1:]) for x, w in pairs):
             x, wanted = next((x, w) for x, w in pairs if not _fits(x.shape, w.shape))
-            raise InvalidInputError(
-                f"an input has the shape {list(x.shape)}, not {list(wanted.shape)}."
-            )
+            raise InvalidInputError(f"an input has the shape {[*x.shape]}, not {[*wanted.shape]}.")
         for start in range(0, count, step):
             chosen = torch.arange(start, start + step) % count
             yield [x[chosen] if isinstance(x, torch.Tensor) else x for x in given]

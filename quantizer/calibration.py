@@ -12,10 +12,9 @@ from hexport.backend.analysis.accuracy import combined, worst_sqnr
 from hexport.backend.compile import audit, process
 from hexport.backend.compile.emulation import emulate
 from hexport.backend.compile.simulation import simulate
-from hexport.backend.execution import Partition, RunPartition, State, run_exactly
-from hexport.backend.ir import interpreter
-from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.backend.execution import Partition, RunPart, State, run_exactly
+from hexport.backend.ir import Encoding, Graph, Node, Tensor, interpreter
+from hexport.backend.ir.interpreter import evaluate
 from hexport.partitioner.integer_outputs import Judge, reals_only
 from hexport.partitioner.plan import Plan
 from hexport.quantizer import policy
@@ -64,16 +63,16 @@ class Calibration:
         for method, plan in self.plans.items():
             yield from ((plan, sample) for sample in self.batches[method].for_prediction)
 
-    def run(self, run_partition: RunPartition) -> Outputs:
+    def run(self, run_part: RunPart) -> Outputs:
         """Each method on the samples to predict on. Each finds the state that the last left."""
         state: State = {}
-        return [plan.execution.run(x, run_partition, state) for plan, x in self._trials()]
+        return [plan.execution.run(x, run_part, state) for plan, x in self._trials()]
 
     def _equalize(self, fresh: list[Partition]) -> None:
         equalizers = {part: Equalizer(part.graph) for part in fresh}
 
         def run(part: Partition, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-            return interpreter.run(part.graph, inputs, equalizers.get(part, interpreter.evaluate))
+            return interpreter.run(part.graph, inputs, equalizers.get(part, evaluate))
 
         for method, plan in self.plans.items():
             has_links = any(equalizer.links for equalizer in equalizers.values())
@@ -82,7 +81,7 @@ class Calibration:
         for equalizer in equalizers.values():
             equalizer.apply()
 
-    def _new_statistics(self, plan: Plan, part: Partition) -> Statistics:
+    def _observed(self, plan: Plan, part: Partition) -> Statistics:
         graph, survey = part.graph, plan.survey
         given = dict(zip(graph.inputs, map(survey.facts, part.inputs), strict=True))
         inner = itertools.compress(graph.outputs, map(survey.feeds_layer, part.outputs))
@@ -90,20 +89,14 @@ class Calibration:
 
     def calibrate(self, equalize: bool) -> None:
         """Observe the partitions that are new."""
-        fresh = {
-            p: plan
-            for plan in self.plans.values()
-            for p in plan.partitions
-            if p not in self.statistics
-        }
+        owners = {part: plan for plan in self.plans.values() for part in plan.partitions}
+        fresh = [part for part in owners if part not in self.statistics]
         if not fresh:
             return
-        if (
-            equalize and len(self.plans) == 1
-        ):  # Methods would each scale shared weights their own way.
-            self._equalize(list(fresh))
+        if equalize and len(self.plans) == 1:  # Methods would each scale shared weights their way.
+            self._equalize(fresh)
         self.statistics = {
-            p: self.statistics.get(p) or self._new_statistics(fresh[p], p) for p in self.partitions
+            p: self.statistics.get(p) or self._observed(owners[p], p) for p in owners
         }
         constants = [t for part in fresh for t in part.graph.tensors() if t.is_constant]
         totals = zip(constants, itertools.accumulate(t.size for t in constants), strict=True)
@@ -111,18 +104,14 @@ class Calibration:
 
         def observe(held_out: bool, part: Partition, inputs: list[torch.Tensor]) -> Any:
             def step(node: Node, operands: list[torch.Tensor]) -> list[torch.Tensor]:
-                results, ranges = interpreter.evaluate(node, operands), self.statistics[part].ranges
+                results, ranges = evaluate(node, operands), self.statistics[part].ranges
                 if node.output in ranges:
                     ranges[node.output].observe(results[0], held_out)
                 if node.op.weight_axes and not held_out:  # Weights are not fitted to such a sample.
                     self._inputs.observe(node, operands[0])
                 return results
 
-            return (
-                interpreter.run(part.graph, inputs, step, ready)
-                if part in fresh
-                else run_exactly(part, inputs)
-            )
+            return interpreter.run(part.graph, inputs, step if part in fresh else evaluate, ready)
 
         state: State = {}
         self._expected, self._judges = [], []
@@ -145,10 +134,9 @@ class Calibration:
         graphs = {}
         for plan in self.plans.values():
             scheme_of = recipe.by_name(plan.program.graph.nodes)
+            has_fp16 = process.has_fp16(plan.options.target)
             for part in (part for part in plan.partitions if only is None or part in only):
-                decision = policy.decide(
-                    self.statistics[part], scheme_of, process.has_fp16(plan.options.target)
-                )
+                decision = policy.decide(self.statistics[part], scheme_of, has_fp16)
                 decision = decision if narrow_factors else decision._replace(narrowed={})
                 graphs[part] = self._encoder.encode(part.graph, decision, scheme_of)
                 self._encodings[part] = decision.encodings
@@ -179,7 +167,7 @@ class Calibration:
                     limits[tensor] = found
 
         def step(node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-            first, *others = interpreter.evaluate(node, inputs)
+            first, *others = evaluate(node, inputs)
             return [first.clamp(*limits[node.output]) if node.output in limits else first, *others]
 
         # With state, the first calls are unlike the others, and every use begins with them.
@@ -190,14 +178,13 @@ class Calibration:
     def predict(self, finished: Mapping[Partition, Graph] | None = None) -> float:
         """The SQNR of the worst output on the held-out samples, for the graphs last `encoded`.
 
-        By default those are the compiled ones. Small ones run on the emulator, and others simulated.
+        By default those are the compiled ones. Small ones are emulated, and others simulated.
         """
         runners, best = dict[Partition, Any](), math.inf
         for method, plan in self.plans.items():
             for part in plan.partitions:
-                graph, compiled = (
-                    (finished[part], None) if finished else (part.finished, part.compiled)
-                )
+                graph = finished[part] if finished else part.finished
+                compiled = None if finished else part.compiled
                 if not audit.is_small(graph):
                     runners[part], best = functools.partial(simulate, graph), _BEST_SIMULATED_DB
                     continue

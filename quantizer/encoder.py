@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import torch
 
-from hexport.backend.ir import interpreter, ops, weights
-from hexport.backend.ir.encoding import ChannelEncoding
-from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.backend.ir import ChannelEncoding, Graph, Node, Tensor, interpreter, ops, weights
 from hexport.quantizer import rounding
 from hexport.quantizer.moments import LayerInputs, Moments
 from hexport.quantizer.policy import Decision, SchemeOf
 from hexport.quantizer.schemes import Scheme
+
+_TAKE_BLOCKS = ops.FullyConnected, ops.Conv2d
 
 
 def _channel_axes(layer: Node) -> tuple[int, ...]:
@@ -45,14 +45,10 @@ class Encoder:
 
     def _round(self, layer: Node, exact: torch.Tensor, scheme: Scheme) -> Tensor:
         matrix, covariance = exact.flatten(1), self.inputs[layer].covariance()
-        is_matrix = matrix.shape[1] == exact.shape[1] and layer.op in (
-            ops.FullyConnected,
-            ops.Conv2d,
-        )
+        is_matrix = matrix.shape[1] == exact.shape[1] and layer.op in _TAKE_BLOCKS
         power = None if covariance is None else covariance.diagonal()
-        by_row = encoding = rounding.choose_encoding(
-            matrix, scheme, self.per_channel, is_matrix, power
-        )
+        by_row = rounding.choose_encoding(matrix, scheme, self.per_channel, is_matrix, power)
+        encoding = by_row
         if isinstance(encoding, ChannelEncoding):
             encoding = replace(encoding, axis=layer.weight_axes[1], block_axis=layer.weight_axes[0])
         if encoding.bits > 8:  # So fine a grid needs no care, and the integers would be large.
@@ -88,12 +84,8 @@ class Encoder:
             result.encoding = decision.encodings.get(original.output, result.encoding)
             if original.output in decision.narrowed:
                 narrowing[node] = decision.narrowed[original.output]
-            if (
-                weight
-                and weight.is_constant
-                and not weight.encoding
-                and scheme_of(node.origin).weight_bits
-            ):
+            is_exact = weight and weight.is_constant and not weight.encoding
+            if is_exact and scheme_of(node.origin).weight_bits:
                 changed = self._quantize_layer(original, scheme_of(node.origin))
                 node.inputs[1 : 1 + len(changed)] = changed
         nodes, graph.nodes = graph.nodes, []

@@ -10,8 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from hexport.backend.ir import interpreter, weights
-from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.backend.ir import Graph, Node, Tensor, interpreter, weights
 
 _WIDEST_RATIO = 16.0
 _STRENGTH = 0.5
@@ -58,18 +57,15 @@ class Equalizer:
 
     def __call__(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         if link := self.links.get(node):
-            link.peaks = torch.maximum(
-                link.peaks, inputs[0].abs().amax(tuple(range(inputs[0].dim() - 1)))
-            )
+            peaks = inputs[0].abs().amax(tuple(range(inputs[0].dim() - 1)))
+            link.peaks = torch.maximum(link.peaks, peaks)
         return interpreter.evaluate(node, inputs)
 
     def apply(self) -> None:
         for link in self.links.values():
             activations = link.peaks.numpy()
-            columns = np.max(
-                [weights.magnitudes(r.inputs[1].data, r.weight_axes[0]) for r in link.readers],
-                axis=0,
-            )
+            read = [weights.magnitudes(r.inputs[1].data, r.weight_axes[0]) for r in link.readers]
+            columns = np.max(read, axis=0)
             if not (np.isfinite(activations).all() and activations.any() and columns.any()):
                 continue
             # A channel that was quiet in a few samples may not stay so, so none is raised far.
@@ -78,9 +74,7 @@ class Equalizer:
             factors = activations**_STRENGTH / columns ** (1 - _STRENGTH)
             factors = np.clip(factors / np.median(factors), 1 / _WIDEST_RATIO, _WIDEST_RATIO)
             _, weight, bias = link.writer.inputs
-            link.writer.inputs[1:] = (
-                weights.scaled(weight, link.writer.weight_axes[1], 1 / factors),
-                weights.scaled(bias, 0, 1 / factors),
-            )
+            link.writer.inputs[1] = weights.scaled(weight, link.writer.weight_axes[1], 1 / factors)
+            link.writer.inputs[2] = weights.scaled(bias, 0, 1 / factors)
             for reader in link.readers:
                 reader.inputs[1] = weights.scaled(reader.inputs[1], reader.weight_axes[0], factors)

@@ -2,8 +2,7 @@
 
 from hexport.backend.errors import LoweringError
 from hexport.backend.frontend.program import results_of
-from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import FLOAT, Tensor
+from hexport.backend.ir import FLOAT, Encoding, Tensor
 from hexport.partitioner.plan import Plan
 
 
@@ -24,9 +23,7 @@ def make_ends_integer(plan: Plan) -> None:
                     _store(tensor, consumers[tensor][0].output.encoding, f"the input {node.name}")
                     done.add(node)
         for node, tensor in zip(part.outputs, part.encoded.outputs, strict=True):
-            if tensor.dtype == FLOAT and all(
-                user in part.nodes or user is results for user in node.users
-            ):
+            if tensor.dtype == FLOAT and set(node.users) <= {results, *part.nodes}:
                 source = producers[tensor].inputs[0]
                 while not source.encoding and source in producers and producers[source].op.moves:
                     source = producers[source].inputs[0]
@@ -35,6 +32,4 @@ def make_ends_integer(plan: Plan) -> None:
     for node in (*plan.program.user_inputs, *results.all_input_nodes):
         is_real = any(tensor.is_floating_point() for tensor in results_of(node))
         if is_real and node.users and node not in done:
-            raise LoweringError(
-                f"integer_io needs {node.name} to touch one delegate alone, and the CPU uses it."
-            )
+            raise LoweringError(f"integer_io needs {node.name} to touch one delegate, not the CPU.")

@@ -20,7 +20,7 @@ class ModuleProgram(Program):
         changed = {node.args[0] for node in self.graph.nodes if mutates(node)}
         for node in self.graph.nodes:
             parameters = (
-                schema(node.target).arguments if isinstance(node.target, OpOverload) else ()
+                schema(node.target).arguments if isinstance(node.target, OpOverload) else []
             )
             for position, parameter in enumerate(parameters[: len(node.args)]):
                 if parameter.name in ("train", "training"):

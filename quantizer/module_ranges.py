@@ -29,9 +29,8 @@ class ModuleRanges:
 
     @property
     def decision(self) -> policy.Decision:
-        self._decision = self._decision or policy.decide(
-            self.statistics, self.scheme_of, self.has_fp16
-        )
+        if self._decision is None:
+            self._decision = policy.decide(self.statistics, self.scheme_of, self.has_fp16)
         return self._decision
 
 
@@ -55,15 +54,13 @@ class ModuleGraph:
         """For each tensor with a range: the node that holds its values, and their stored order."""
 
     def _holders(
-        self, replacements: dict[ir.Tensor, ir.Tensor]
+        self, later: dict[ir.Tensor, ir.Tensor]
     ) -> dict[ir.Tensor, tuple[Node, list[int]]]:
         producers, found = self.statistics.producers, dict[ir.Tensor, Node]()
         for node, value in self._values.items():
             tensor = value.tensor
-            while (later := replacements.get(tensor)) or (
-                tensor in producers and producers[tensor].op.views
-            ):
-                tensor = later or producers[tensor].inputs[0]
+            while tensor in later or (tensor in producers and producers[tensor].op.views):
+                tensor = later.get(tensor) or producers[tensor].inputs[0]
             found.setdefault(tensor, node)
         taken = {node for tensor, node in found.items() if tensor in producers}
         for tensor, step in reversed(producers.items()):  # A fold has scaled what its node holds.

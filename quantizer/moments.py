@@ -5,8 +5,7 @@ from collections import defaultdict
 import torch
 import torch.nn.functional as F
 
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import Node
+from hexport.backend.ir import Node, ops
 
 _WIDEST_COVARIANCE = 8192
 
@@ -19,12 +18,8 @@ def _patches(node: Node, x: torch.Tensor) -> torch.Tensor | None:
         return None
     (top, bottom), (left, right) = node.params["pad_amount"]
     x = F.pad(x, (0, 0, left, right, top, bottom))
-    settings = zip(
-        node.inputs[1].shape,
-        node.params["stride"],
-        node.params.get("dilation", [1, 1]),
-        strict=False,
-    )
+    gaps = node.params.get("dilation", [1, 1])
+    settings = zip(node.inputs[1].shape, node.params["stride"], gaps, strict=False)
     for axis, (taps, stride, gap) in enumerate(settings, start=1):
         x = x.unfold(axis, (taps - 1) * gap + 1, stride)[..., ::gap]
     return x.reshape(-1, node.inputs[1].size // node.inputs[1].shape[-1])

@@ -8,9 +8,7 @@ from torchao.quantization.pt2e import FakeQuantize, ObserverBase
 
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.frontend.lowerings.quantization import DEQUANTIZE, QUANTIZE
-from hexport.backend.ir import weights
-from hexport.backend.ir.encoding import ChannelEncoding, Encoding
-from hexport.backend.ir.graph import Tensor
+from hexport.backend.ir import ChannelEncoding, Encoding, Tensor, weights
 from hexport.quantizer import rounding
 from hexport.quantizer.module_ranges import ModuleRanges
 from hexport.quantizer.ranges import OutputRange
@@ -32,10 +30,8 @@ class _Observer(ObserverBase):
 
 
 class ActivationObserver(_Observer):
-    def __init__(
-        self, shared: ModuleRanges, tensor: Tensor, order: list[int], **settings: Any
-    ) -> None:
-        super().__init__(**settings)
+    def __init__(self, shared: ModuleRanges, tensor: Tensor, order: list[int], **spec: Any) -> None:
+        super().__init__(**spec)
         self.shared, self.tensor, self.order, self.batches = shared, tensor, order, 0
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -47,10 +43,8 @@ class ActivationObserver(_Observer):
 
     def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
         """For one step of training."""
-        seen, (bits, symmetric, narrowed) = (
-            self.shared.statistics.ranges[self.tensor],
-            self.shared.widths[self.tensor],
-        )
+        seen = self.shared.statistics.ranges[self.tensor]
+        bits, symmetric, narrowed = self.shared.widths[self.tensor]
         encoding = seen.encoding(narrowed) if narrowed else seen.encoding(bits, symmetric)
         if not isinstance(seen, OutputRange):
             seen.fade()
@@ -61,8 +55,8 @@ class ActivationObserver(_Observer):
             raise InvalidInputError(_UNCALIBRATED)
         decision, result = self.shared.decision, node.all_input_nodes[0]
         with model.graph.inserting_before(node):
-            for each in filter(
-                None, (decision.encodings.get(self.tensor), decision.narrowed.get(self.tensor))
+            for each in (
+                e[self.tensor] for e in (decision.encodings, decision.narrowed) if self.tensor in e
             ):
                 settings = each.scale, each.zero_point, *each.limits, carrier(each.bits)
                 for step in (QUANTIZE[0], DEQUANTIZE[0]):
@@ -91,15 +85,12 @@ class WeightObserver(_Observer):
             raise InvalidInputError(_UNCALIBRATED)
         matrix = self._latest[0].float().movedim(self.ch_axis, 0)
         per_channel = self.qscheme == torch.per_channel_symmetric
-        return rounding.choose_encoding(
-            matrix.reshape(len(matrix), -1), self.scheme, per_channel, blocks
-        )
+        return rounding.choose_encoding(matrix.flatten(1), self.scheme, per_channel, blocks)
 
     def calculate_qparams(self) -> tuple[torch.Tensor, torch.Tensor]:
         encoding = self.encoding()
-        scales = torch.tensor(
-            [encoding.scale] if isinstance(encoding, Encoding) else encoding.scales
-        )
+        steps = [encoding.scale] if isinstance(encoding, Encoding) else encoding.scales
+        scales = torch.tensor(steps)
         return scales.float(), torch.zeros(len(scales), dtype=torch.int64)
 
 
@@ -117,7 +108,6 @@ class BlockObserver(WeightObserver):
                 model.register_buffer(f"{node.name}_{suffix}", value)
                 operands.append(model.graph.get_attr(f"{node.name}_{suffix}"))
             arguments = operands[0], block, operands[1], None, torch.int8, *encoding.limits
-            node.replace_all_uses_with(
-                model.graph.call_function(torch.ops.torchao.dequantize_affine.default, arguments)
-            )
+            dequantize = torch.ops.torchao.dequantize_affine.default
+            node.replace_all_uses_with(model.graph.call_function(dequantize, arguments))
         model.graph.erase_node(node)

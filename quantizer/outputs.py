@@ -7,9 +7,7 @@ They run in 16 bits, over all that they can be proved to give where that costs n
 from collections.abc import Callable
 
 from hexport.backend.analysis.values import result_bounds
-from hexport.backend.ir.bounds import Bounds
-from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import HALF_MAX, Node, Tensor
+from hexport.backend.ir import HALF_MAX, Bounds, Encoding, Node, Tensor
 from hexport.quantizer.ranges import HEADROOM, OutputRange
 from hexport.quantizer.schemes import Scheme
 from hexport.quantizer.statistics import Statistics
@@ -52,11 +50,8 @@ def widen(
         operands = node.inputs[:1] if node.op.weight_axes or node.op.normalizes else node.inputs
         proved = known[node.output] = result_bounds(node, list(map(bounds_of, operands)))[0]
         seen, scheme = statistics.ranges.get(node.output), scheme_of(node.origin)
-        if (
-            node.needs_float
-            or not scheme.activation_bits
-            or (has_fp16 and not halves.isdisjoint(node.inputs))
-        ):
+        follows_fp16 = has_fp16 and not halves.isdisjoint(node.inputs)
+        if node.needs_float or not scheme.activation_bits or follows_fp16:
             needs_fp16 = True
         elif not isinstance(seen, OutputRange):
             continue

@@ -6,9 +6,7 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
-from hexport.backend.ir import ops
-from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import Node, Tensor
+from hexport.backend.ir import Encoding, Node, Tensor, ops
 from hexport.quantizer import outputs
 from hexport.quantizer.schemes import Scheme
 from hexport.quantizer.statistics import Statistics
@@ -69,11 +67,6 @@ def widths(
 def decide(statistics: Statistics, scheme_of: SchemeOf, has_fp16: bool) -> Decision:
     roomy, tail_in_fp16 = outputs.widen(statistics, scheme_of, has_fp16)
     (in_float, found), seen = widths(statistics, scheme_of, tail_in_fp16), statistics.ranges
-    return Decision(
-        in_float,
-        {
-            t: roomy.get(t) or seen[t].encoding(each.bits, each.symmetric)
-            for t, each in found.items()
-        },
-        {t: seen[t].encoding(each.narrowed) for t, each in found.items() if each.narrowed},
-    )
+    encodings = {t: roomy.get(t) or seen[t].encoding(w.bits, w.symmetric) for t, w in found.items()}
+    narrowed = {t: seen[t].encoding(w.narrowed) for t, w in found.items() if w.narrowed}
+    return Decision(in_float, encodings, narrowed)

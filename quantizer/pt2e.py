@@ -11,14 +11,14 @@ from torchao.quantization.pt2e.quantizer import QuantizationSpec, Quantizer
 
 from hexport.backend.compat.export import annotation_of
 from hexport.backend.compile.process import has_fp16
-from hexport.backend.frontend import decompose, fx_edits, node_marks
+from hexport.backend.frontend import aten, decompose, fx_edits, lowering_of, node_marks
 from hexport.backend.frontend.program import argument, is_random, is_static, results_of
-from hexport.backend.frontend.registry import aten, lowering_of
 from hexport.backend.frontend.selectors import UNIT, Selector, require_matches, unit_of
 from hexport.backend.ir import graph as ir
 from hexport.backend.socs import Soc, find_soc
 from hexport.quantizer import observers, policy, rounding
 from hexport.quantizer.module_ranges import ModuleGraph, ModuleRanges
+from hexport.quantizer.observers import ActivationObserver, carrier
 from hexport.quantizer.recipe import Recipe
 from hexport.quantizer.schemes import Scheme, require_support
 
@@ -30,9 +30,8 @@ def _spell_out_attention(node: Node) -> None:
         return fx_edits.insert(node, target, *arguments, **options)
 
     node.meta[UNIT] = unit_of(node)
-    query, key, value, mask, scale = (
-        argument(node, n) for n in "query key value attn_mask scale".split()
-    )
+    names = "query", "key", "value", "attn_mask", "scale"
+    query, key, value, mask, scale = (argument(node, name) for name in names)
     like = results_of(query)[0]
     with node.graph.inserting_before(node):
         if argument(node, "enable_gqa"):
@@ -41,16 +40,14 @@ def _spell_out_attention(node: Node) -> None:
         query = step(aten.mul.Tensor, query, like.shape[-1] ** -0.5 if scale is None else scale)
         scores = step(aten.matmul.default, query, step(aten.transpose.int, key, -2, -1))
         if argument(node, "is_causal"):
-            every = step(
-                aten.new_ones.default, scores, results_of(scores)[0].shape[-2:], dtype=torch.bool
-            )
+            shape = results_of(scores)[0].shape[-2:]
+            every = step(aten.new_ones.default, scores, shape, dtype=torch.bool)
             mask = step(aten.tril.default, every)
         if mask and results_of(mask)[0].dtype == torch.bool:
             mask = step(aten.to.dtype, step(aten.where.Scalar, mask, 0.0, -math.inf), like.dtype)
         scores = step(aten.add.Tensor, scores, mask) if mask else scores
-        fx_edits.replace(
-            node, step(aten.matmul.default, step(aten._safe_softmax.default, scores, -1), value)
-        )
+        weights = step(aten._safe_softmax.default, scores, -1)
+        fx_edits.replace(node, step(aten.matmul.default, weights, value))
 
 
 def _output_axis(layer: Node, weight: Node) -> int:
@@ -94,36 +91,26 @@ class HtpQuantizer(Quantizer):
                 _spell_out_attention(node)
         found = ModuleGraph(model, self.recipe)
         unseen = policy.widths(found.statistics, found.scheme_of)[1].keys() - found.holders.keys()
-        inner = {
-            step.origin
-            for step in map(found.statistics.producers.__getitem__, unseen)
-            if not step.op.is_layer
-        }
+        makers = [found.statistics.producers[tensor] for tensor in unseen]
+        inner = {step.origin for step in makers if not step.op.is_layer}
         decompose.inline(model.graph, lambda node: node.name in inner)
         for node in model.graph.find_nodes(op="call_function", target=aten.view.default):
             node.target = aten.reshape.default  # What was spelled out may have other strides.
         model.recompile()
         return model
 
-    def _activation(
-        self, shared: ModuleRanges, tensor: ir.Tensor, order: list[int]
-    ) -> QuantizationSpec:
-        observer: Any = observers.ActivationObserver.with_args(
-            shared=shared, tensor=tensor, order=order
-        )
+    def _activation(self, shared: ModuleRanges, tensor: ir.Tensor, order: list[int]) -> Any:
+        observer: Any = ActivationObserver.with_args(shared=shared, tensor=tensor, order=order)
         width = shared.widths.get(tensor)
         if self.qat and width:
             observer = observers.FakeQuantizeActivation.with_args(observer=observer)
         bits = (width.narrowed or width.bits) if width else 16
-        return QuantizationSpec(
-            observers.carrier(bits), observer, 0, 2**bits - 1, torch.per_tensor_affine
-        )
+        return QuantizationSpec(carrier(bits), observer, 0, 2**bits - 1, torch.per_tensor_affine)
 
     def _weight(self, layer: Node, weight: Node, scheme: Scheme) -> QuantizationSpec:
         shape, axis = results_of(weight)[0].shape, _output_axis(layer, weight)
-        per_channel = self.recipe.per_channel and not (
-            axis and (argument(layer, "groups") or 1) > 1
-        )
+        is_grouped_inward = axis and (argument(layer, "groups") or 1) > 1
+        per_channel = self.recipe.per_channel and not is_grouped_inward
         has_blocks = not self.qat and axis == 0 and shape[1] == shape[1:].numel()
         bits, block_size = rounding.width(scheme, per_channel, shape[1] if has_blocks else None)
         kind = observers.BlockObserver if block_size else observers.WeightObserver
@@ -138,18 +125,16 @@ class HtpQuantizer(Quantizer):
 
     def _annotate_layer(self, found: ModuleGraph, twin: Node) -> None:
         layer, scheme = found.program.originals[twin], found.scheme_of(twin.name)
-        given = (
-            [argument(twin, "weight")] if argument(twin, "weight") else twin.all_input_nodes[-2:]
-        )
+        named = argument(twin, "weight")
+        given = [named] if named else twin.all_input_nodes[-2:]
         for weight in (found.program.originals[x] for x in given if x in found.program.constants):
             fake = results_of(weight)[0]
             is_matrix = fake.dim() == 2 or (fake.dim() > 2 and len(given) == 1)
             if scheme.weight_bits and is_matrix and fake.dtype == torch.float32:
                 # In training, fusing a batch norm reads a layer's inputs by position.
                 first = {layer.all_input_nodes[0]: None} if self.qat else {}
-                annotation_of(layer).input_qspec_map = first | {
-                    weight: self._weight(layer, weight, scheme)
-                }
+                specs = first | {weight: self._weight(layer, weight, scheme)}
+                annotation_of(layer).input_qspec_map = specs
 
     def annotate(self, model: GraphModule) -> GraphModule:
         found = ModuleGraph(model, self.recipe)

@@ -7,8 +7,7 @@ import torch
 
 from hexport.backend.analysis.accuracy import quiet_part, slice_powers
 from hexport.backend.analysis.values import MASKED
-from hexport.backend.ir.bounds import Bounds
-from hexport.backend.ir.encoding import Encoding
+from hexport.backend.ir import Bounds, Encoding
 
 HEADROOM = 1.25
 """At 16 bits, room for data that calibration did not see costs next to nothing."""
@@ -32,9 +31,8 @@ class Range:
 
     def observe(self, x: torch.Tensor, held_out: bool = False) -> None:
         flat = x.detach().float()
-        flat = flat.permute(
-            sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
-        ).reshape(-1)
+        order = sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
+        flat = flat.permute(order).reshape(-1)
         self.count += flat.numel()
         # Only each chunk's extremes can join a tail, which spares sorting the whole tensor.
         width = math.gcd(len(flat), 2 ** max(len(flat) // _CHUNKS, 1).bit_length() // 2)
@@ -44,9 +42,8 @@ class Range:
             if not held_out:
                 self._fitted[side] = max(self._fitted[side], float(fresh.max()))
             merged = np.concatenate([self.tails[side], fresh])
-            self.tails[side] = torch.from_numpy(
-                np.partition(merged, -min(_TAIL, len(merged)))[-_TAIL:].copy()
-            )
+            largest = np.partition(merged, -min(_TAIL, len(merged)))[-_TAIL:]
+            self.tails[side] = torch.from_numpy(largest.copy())
 
     def fade(self) -> None:
         """In training the values drift, so earlier steps count for less and less."""

@@ -1,7 +1,7 @@
 """Which scheme each part of a model runs in, and the TOML file that records it."""
 
 import tomllib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,21 +31,17 @@ class Recipe:
         object.__setattr__(self, "precision", find_scheme(self.precision).name)
 
     def changed(self, overrides: Mapping[Selector, str], per_channel: bool = True) -> "Recipe":
-        return Recipe(
-            self.precision, {**self.overrides, **overrides}, self.per_channel and per_channel
-        )
+        per_channel = self.per_channel and per_channel
+        return Recipe(self.precision, {**self.overrides, **overrides}, per_channel)
 
     @property
     def schemes(self) -> list[Scheme]:
-        return [
-            find_scheme(name) for name in dict.fromkeys([self.precision, *self.overrides.values()])
-        ]
+        return list(map(find_scheme, dict.fromkeys([self.precision, *self.overrides.values()])))
 
     def scheme_of(self, node: Node) -> Scheme:
         names = reversed(names_of(node) if self.overrides else [])
-        return find_scheme(
-            next((self.overrides[n] for n in names if n in self.overrides), self.precision)
-        )
+        chosen = (self.overrides[name] for name in names if name in self.overrides)
+        return find_scheme(next(chosen, self.precision))
 
     def by_name(self, nodes: Iterable[Node]) -> Callable[[str], Scheme]:
         return {node.name: self.scheme_of(node) for node in nodes}.__getitem__
@@ -71,7 +67,7 @@ class Recipe:
             raise InvalidInputError("it needs a version and a precision.")
         if isinstance(table["version"], int) and table["version"] != VERSION:
             raise InvalidInputError(
-                f"it has version {table['version']}, and this hexport reads {VERSION}."
+                f"it has version {table['version']}, and hexport reads {VERSION}."
             )
         for key, value in table.items():
             if key not in kinds:
@@ -82,14 +78,10 @@ class Recipe:
         return cls(table["precision"], overrides, table.get("per_channel", True))
 
 
-def _dotted(table: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
+def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """TOML reads an unquoted `encoder.pool` as tables within tables."""
-    return [
-        pair
-        for key, value in table.items()
-        for pair in (
-            _dotted(value, f"{prefix}{key}.")
-            if isinstance(value, dict)
-            else [(prefix + key, value)]
-        )
-    ]
+    for key, value in table.items():
+        if isinstance(value, dict):
+            yield from _dotted(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value

@@ -1,9 +1,10 @@
 """Rounds a layer's weights, given as a matrix of output channels by inputs."""
 
+from typing import Any
+
 import torch
 
-from hexport.backend.ir import weights
-from hexport.backend.ir.encoding import AnyEncoding, ChannelEncoding, Encoding
+from hexport.backend.ir import AnyEncoding, ChannelEncoding, Encoding, weights
 from hexport.quantizer.schemes import Scheme
 
 _DAMPING = 0.2
@@ -29,26 +30,18 @@ def width(scheme: Scheme, per_channel: bool, columns: int | None) -> tuple[int, 
     assert scheme.weight_bits
     if not scheme.block_size or not per_channel:
         return scheme.weight_bits, None
-    return (
-        (scheme.weight_bits, scheme.block_size)
-        if columns and columns % scheme.block_size == 0
-        else (8, None)
-    )
+    divides = columns and columns % scheme.block_size == 0
+    return (scheme.weight_bits, scheme.block_size) if divides else (8, None)
 
 
 def choose_encoding(
-    matrix: torch.Tensor,
-    scheme: Scheme,
-    per_channel: bool,
-    blocks: bool,
-    importance: torch.Tensor | None = None,
+    matrix: torch.Tensor, scheme: Scheme, per_channel: bool, blocks: bool, importance: Any = None
 ) -> AnyEncoding:
     """`blocks` says whether the layer can have them. `importance` is each input's mean square."""
     bits, size = width(scheme, per_channel, matrix.shape[1] if blocks else None)
     if not per_channel:
-        return Encoding(
-            bits, max(matrix.abs().max().item(), 1e-9) / (2 ** (bits - 1) - 1), signed=True
-        )
+        largest = max(matrix.abs().max().item(), 1e-9)
+        return Encoding(bits, largest / (2 ** (bits - 1) - 1), signed=True)
     if bits > 4:
         return weights.channel_encoding(matrix.numpy(), 0, bits)
     weight = torch.ones(matrix.shape[1]) if importance is None else importance
@@ -79,9 +72,7 @@ def round_with_feedback(
         errors = torch.empty(end - start, len(matrix))
         for index in range(start, end):
             done = index - start
-            column = torch.addmv(
-                columns[index], errors[:done].T, spread[start:index, index], alpha=-1
-            )
+            column = columns[index] - errors[:done].T @ spread[start:index, index]
             columns[index] = (column / steps[index]).round_().clamp_(low, high).mul_(steps[index])
             errors[done] = column - columns[index]
         columns[end:].addmm_(spread[start:end, end:].T, errors, alpha=-1)

@@ -1,10 +1,9 @@
 """The number formats that a layer can run in."""
 
-import difflib
 from dataclasses import dataclass
 
 from hexport.backend.compile.process import has_fp16
-from hexport.backend.errors import InvalidInputError, LoweringError
+from hexport.backend.errors import InvalidInputError, LoweringError, did_you_mean
 from hexport.backend.socs import Soc
 
 
@@ -43,9 +42,8 @@ def find_scheme(name: str) -> Scheme:
     spelling = str(name).strip().lower()
     if spelling in SCHEMES:
         return SCHEMES[spelling]
-    near = difflib.get_close_matches(spelling, SCHEMES, n=1)
-    hint = f"Did you mean {near[0]}? " if near else ""
-    raise InvalidInputError(f"Unknown precision {name!r}. {hint}Use one of {', '.join(SCHEMES)}.")
+    hint = did_you_mean(spelling, [*SCHEMES])
+    raise InvalidInputError(f"Unknown precision {name!r}.{hint} Use one of {', '.join(SCHEMES)}.")
 
 
 def is_supported(scheme: Scheme, soc: Soc) -> bool:
@@ -56,5 +54,5 @@ def require_support(scheme: Scheme, soc: Soc) -> None:
     if not is_supported(scheme, soc):
         others = ", ".join(name for name, other in SCHEMES.items() if is_supported(other, soc))
         raise LoweringError(
-            f"{soc.name} (HTP V{soc.arch}) cannot run {scheme.name}. It has {others}."
+            f"{soc.name} (HTP V{soc.arch}) cannot run {scheme.name}, only {others}."
         )

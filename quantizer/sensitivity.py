@@ -13,10 +13,8 @@ import torch
 
 from hexport.backend.execution import Partition
 from hexport.backend.frontend.selectors import unit_of
-from hexport.backend.ir import interpreter
-from hexport.backend.ir.conversion import rounded
-from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import Graph, Node
+from hexport.backend.ir import Encoding, Graph, Node, interpreter
+from hexport.backend.ir.conversion import Tensors, rounded
 from hexport.quantizer.calibration import Calibration
 from hexport.quantizer.recipe import Recipe
 
@@ -29,9 +27,7 @@ class Noise:
     weights: defaultdict[Node, float] = field(default_factory=lambda: defaultdict(float))
 
 
-def _measure(
-    exact: Graph, encoded: Graph, inputs: list[torch.Tensor], noise: Noise
-) -> list[torch.Tensor]:
+def _measure(exact: Graph, encoded: Graph, inputs: Tensors, noise: Noise) -> list[torch.Tensor]:
     twins = dict(zip(exact.steps, encoded.steps, strict=True))
     errors: list[tuple[dict[Node, float], Node, torch.Tensor, torch.Tensor]] = []
 
@@ -43,17 +39,13 @@ def _measure(
         first = first if first.requires_grad else first.detach().requires_grad_()
         twin = twins[node]
         if isinstance(twin.output.encoding, Encoding):
-            errors.append(
-                (noise.results, node, first, rounded(first, twin.output.encoding) - first)
-            )
+            error = rounded(first, twin.output.encoding) - first
+            errors.append((noise.results, node, first, error))
         if node.op.weight_axes and twin.inputs[1].encoding:
-            constants = [
-                v if not t.is_constant else interpreter.value_of(t)
-                for t, v in zip(twin.inputs, values, strict=True)
-            ]
-            errors.append(
-                (noise.weights, node, first, interpreter.evaluate(node, constants)[0] - first)
-            )
+            given = zip(twin.inputs, values, strict=True)
+            constants = [interpreter.value_of(t) if t.is_constant else x for t, x in given]
+            error = interpreter.evaluate(node, constants)[0] - first
+            errors.append((noise.weights, node, first, error))
         return [first, *others]
 
     outputs = interpreter.run(exact, inputs, step)
@@ -61,9 +53,8 @@ def _measure(
     if reals and errors:
         generator = torch.Generator().manual_seed(0)
         directions = [torch.randn(x.shape, generator=generator).sign() / x.norm() for x in reals]
-        gradients = torch.autograd.grad(
-            reals, [x for _, _, x, _ in errors], directions, allow_unused=True
-        )
+        watched = [x for _, _, x, _ in errors]
+        gradients = torch.autograd.grad(reals, watched, directions, allow_unused=True)
         for (totals, node, _, error), gradient in zip(errors, gradients, strict=True):
             if gradient is not None:
                 totals[node] += (gradient * error).nan_to_num(0, 0, 0).square().sum().item()
@@ -97,8 +88,6 @@ def worst_layers(calibration: Calibration, recipe: Recipe, count: int = 4) -> st
     for node, power in (*noise.results.items(), *noise.weights.items()):
         shares[unit.get(node, "the inputs")] += power
     total = sum(shares.values())
-    named = [
-        f"{name!r} ({power / total:.0%})"
-        for name, power in heapq.nlargest(count, shares.items(), key=lambda pair: pair[1])
-    ]
+    worst = heapq.nlargest(count, shares, key=shares.__getitem__)
+    named = [f"{name!r} ({shares[name] / total:.0%})" for name in worst]
     return ", ".join(named) or "no single layer"

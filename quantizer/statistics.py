@@ -5,18 +5,15 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from hexport.backend.analysis.values import Facts, Trait, Values, before_layers
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import FLOAT, HALF_MAX, Graph, Tensor
+from hexport.backend.ir import FLOAT, HALF_MAX, Graph, Tensor, ops
 from hexport.quantizer.ranges import OutputRange, Range, SoftmaxRange
+
+Given = Mapping[Tensor, Facts]
 
 
 class Statistics:
     def __init__(
-        self,
-        graph: Graph,
-        given: Mapping[Tensor, Facts],
-        inner: Iterable[Tensor] = (),
-        with_room: bool = True,
+        self, graph: Graph, given: Given, inner: Iterable[Tensor] = (), with_room: bool = True
     ) -> None:
         """`inner` are the outputs that a later graph's layers read.
 
@@ -25,9 +22,8 @@ class Statistics:
         self.graph = graph = graph.spelled_out()
         self.consumers, self.producers = graph.consumers(), graph.producers()
         self.values, feeding = Values(graph, given), before_layers(graph, inner)
-        self.tail = [
-            n for n in graph.nodes if with_room and n.origin and feeding.isdisjoint(n.outputs)
-        ]
+        last = (node for node in graph.nodes if node.origin and feeding.isdisjoint(node.outputs))
+        self.tail = list(last) if with_room else []
         self.ranges: dict[Tensor, Range] = {}
         tail = set(self.tail)
         for node in graph.nodes:
@@ -37,11 +33,8 @@ class Statistics:
             shares = node.op.moves and not node.inputs[0].is_constant
             is_clamped = len(users) == 1 and users[0].op.clamps and not users[0].needs_float
             facts = self.values[result]
-            if (
-                self._feeds_only_softmax(result)
-                and not shares
-                and (facts.has(Trait.MASK) or node not in tail)
-            ):
+            is_scores = not shares and self._feeds_only_softmax(result)
+            if is_scores and (facts.has(Trait.MASK) or node not in tail):
                 self.ranges[result] = SoftmaxRange()
             elif not shares and not is_clamped and not facts.has(Trait.MASK):
                 self.ranges[result] = OutputRange() if node in tail else Range()
@@ -61,12 +54,9 @@ class Statistics:
 
     def _feeds_only_softmax(self, tensor: Tensor) -> bool:
         users = self.consumers[tensor]
-        return (
-            bool(users)
-            and all(
-                (user.op is ops.Softmax and user.params.get("beta", 1) == 1)
-                or (user.op is ops.Reshape and self._feeds_only_softmax(user.output))
-                for user in users
-            )
-            and all(user.output.shape[-1] == tensor.shape[-1] for user in users)
+        is_softmax = (
+            (user.op is ops.Softmax and user.params.get("beta", 1) == 1)
+            or (user.op is ops.Reshape and self._feeds_only_softmax(user.output))
+            for user in users
         )
+        return {user.output.shape[-1] for user in users} == {tensor.shape[-1]} and all(is_softmax)

@@ -27,14 +27,9 @@ def _adb(*arguments: str | Path | PurePosixPath, timeout: float, doing: str) -> 
         raise DeviceError("adb is not on PATH. Install Android's platform tools (Debian: adb).")
     try:
         done = subprocess.run(
-            ["adb", *map(str, arguments)],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=timeout,
-            check=False,
-        )
+            ["adb", *map(str, arguments)], stdin=subprocess.DEVNULL, capture_output=True,
+            text=True, errors="replace", timeout=timeout, check=False,
+        )  # fmt: skip
     except subprocess.TimeoutExpired:
         raise DeviceError(f"No answer in {timeout:g} s while {doing}.") from None
     if done.returncode:
@@ -79,9 +74,8 @@ class Adb:
     ) -> tuple[int, str]:
         """The exit status, and all that it printed. Old devices do not pass the status on."""
         command = f"exec 2>&1; ({script}); echo hexport-status:$?"
-        found = _STATUS.match(
-            _adb("-s", self.serial, "shell", command, timeout=timeout, doing=doing)
-        )
+        said = _adb("-s", self.serial, "shell", command, timeout=timeout, doing=doing)
+        found = _STATUS.match(said)
         if found is None:
             raise DeviceError(f"{self.serial} was unplugged while {doing}.")
         return int(found[2]), found[1].replace("\r\n", "\n").strip()

@@ -19,6 +19,7 @@ METHOD = "hexport_buckets"
 _VERSION = 1
 
 
+Specs = Mapping[str, MethodSpec]
 Axis = tuple[int, int]
 """A tensor's position among the inputs or the outputs, and one of its axes."""
 
@@ -44,14 +45,10 @@ class Buckets:
     Only for those that are as long as several of the inputs' axes, in every bucket.
     """
 
-    def _varying(
-        self, specs: Mapping[str, MethodSpec], side: str
-    ) -> dict[tuple[int, ...], list[Axis]]:
+    def _varying(self, specs: Specs, side: str) -> dict[tuple[int, ...], list[Axis]]:
         return varying_axes([_shapes(specs[m], getattr(specs[m], side)) for m in self.methods])
 
-    def _pick(
-        self, specs: Mapping[str, MethodSpec], inputs: Sequence[Any]
-    ) -> tuple[str, list[Any]]:
+    def _pick(self, specs: Specs, inputs: Sequence[Any]) -> tuple[str, list[Any]]:
         """The smallest method that the inputs fit, and the inputs padded to its shapes."""
         shapes = {name: _shapes(specs[name], specs[name].inputs) for name in self.methods}
         varying = [axis for axes in self._varying(specs, "inputs").values() for axis in axes]
@@ -68,18 +65,11 @@ class Buckets:
             hint = "Only an axis that differs between them is padded."
         raise InvalidInputError(f"No bucket fits the shapes {given}. There are: {known}. {hint}")
 
-    def run(
-        self,
-        specs: Mapping[str, MethodSpec],
-        inputs: Sequence[Any],
-        call: Callable[[str, list[Any]], list[Any]],
-    ) -> list[Any]:
+    def run(self, specs: Specs, inputs: Sequence[Any], call: Callable[..., list[Any]]) -> list[Any]:
         """Call the method that the inputs fit, on them padded, and give its outputs cropped."""
         return self._cropped(specs, inputs, call(*self._pick(specs, inputs)))
 
-    def _cropped(
-        self, specs: Mapping[str, MethodSpec], inputs: Sequence[Any], outputs: Sequence[Any]
-    ) -> list[Any]:
+    def _cropped(self, specs: Specs, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """Cut the padding off each output axis that, in every bucket, is as long as an input's."""
         sources, cut = self._varying(specs, "inputs"), list(outputs)
         told = {(output % len(cut), axis): [(n, a)] for output, axis, n, a in self.follows}
@@ -112,12 +102,11 @@ def _fits(position: int, x: Any, shape: Shape, paddable: set[Axis]) -> bool:
 def to_json(tables: Mapping[str, Buckets]) -> str:
     methods = {name: {"methods": b.methods, "padding": b.padding} for name, b in tables.items()}
     follows = {name: table.follows for name, table in tables.items() if table.follows}
-    return json.dumps(
-        {"version": _VERSION, "methods": methods} | ({"follows": follows} if follows else {})
-    )
+    table = {"version": _VERSION, "methods": methods}
+    return json.dumps(table | {"follows": follows} if follows else table)
 
 
-def read(specs: Mapping[str, MethodSpec]) -> dict[str, Buckets]:
+def read(specs: Specs) -> dict[str, Buckets]:
     if METHOD not in specs:
         return {}
     try:
@@ -125,10 +114,7 @@ def read(specs: Mapping[str, MethodSpec]) -> dict[str, Buckets]:
         if table["version"] > _VERSION:
             raise InvalidInputError("The file's buckets are from a newer hexport. Upgrade it.")
         follows = table.get("follows", {})
-        found = {
-            name: Buckets(**fields, follows=follows.get(name, ()))
-            for name, fields in table["methods"].items()
-        }
+        found = {n: Buckets(**b, follows=follows.get(n, ())) for n, b in table["methods"].items()}
         if all(len(specs[m].inputs) == len(b.padding) for b in found.values() for m in b.methods):
             return found
     except (json.JSONDecodeError, LookupError, TypeError, AttributeError):

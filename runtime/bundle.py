@@ -13,6 +13,7 @@ import torch
 from hexport.backend.analysis.accuracy import worst_sqnr
 from hexport.backend.errors import AccuracyError, InvalidInputError
 from hexport.backend.formats import blob, files
+from hexport.backend.formats.flatbuffer import DAMAGE
 from hexport.backend.ir.conversion import as_real
 from hexport.runtime import contexts, pte, tensors
 from hexport.runtime.device import Device
@@ -22,6 +23,8 @@ VERSION = 1
 MAX_UNPACKED_BYTES = 16 * 2**30
 _MANIFEST, _MODEL = "manifest.json", "model.pte"
 _MOST_INFLATION = 100
+_UNREADABLE = zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError
+_SIDES = "inputs", "expected"
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,9 @@ def comparable(data: blob.Bytes, case: Case, outputs: Sequence[Any]) -> list[Any
     real = as_real(outputs, contexts.edge_encodings(case.method, pte.read(data)[case.method])[1])
     # Inputs that were changed in place come first among the outputs.
     real = real[max(len(real) - len(case.expected), 0) :]
-    found, wanted = (
-        [list(getattr(x, "shape", ())) for x in side] for side in (real, case.expected)
-    )
-    if len(found) != len(wanted) or any(
-        a != b and x is not None for a, b, x in zip(found, wanted, case.expected, strict=True)
-    ):
+    found, wanted = ([[*getattr(x, "shape", ())] for x in side] for side in (real, case.expected))
+    shapes = zip(found, wanted, case.expected, strict=False)
+    if len(found) != len(wanted) or any(a != b and x is not None for a, b, x in shapes):
         raise InvalidInputError(
             f"The outputs have the shapes {found}, and those expected {wanted}."
         )
@@ -88,11 +88,8 @@ class Bundle:
                 return {"file": name, "dtype": tensors.type_name(value), "shape": list(value.shape)}
 
             cases = [
-                {
-                    "method": case.method,
-                    "inputs": list(map(entry, case.inputs)),
-                    "expected": list(map(entry, case.expected)),
-                }
+                {"method": case.method}
+                | {side: list(map(entry, getattr(case, side))) for side in _SIDES}
                 for case in self.cases
             ]
             manifest = {"version": VERSION, "min_sqnr": self.min_sqnr, "cases": cases}
@@ -108,22 +105,11 @@ class Bundle:
         data = files.read(source)
         try:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
-                return cls._read(
-                    archive, min(MAX_UNPACKED_BYTES, _MOST_INFLATION * len(data) + 2**26)
-                )
+                allowance = min(MAX_UNPACKED_BYTES, _MOST_INFLATION * len(data) + 2**26)
+                return cls._read(archive, allowance)
         except InvalidInputError:
             raise
-        except (
-            zipfile.BadZipFile,
-            zlib.error,
-            ValueError,
-            LookupError,
-            TypeError,
-            EOFError,
-            OSError,
-            RuntimeError,
-            OverflowError,
-        ) as error:
+        except (*DAMAGE, *_UNREADABLE) as error:
             raise InvalidInputError(f"This is no test bundle, or a damaged one: {error}.") from None
 
     @classmethod
@@ -137,12 +123,9 @@ class Bundle:
                 return file.read(archive.getinfo(name).file_size + 1)
 
         def value(entry: Any) -> Any:
-            is_tensor = isinstance(entry, dict)
-            return (
-                tensors.from_bytes(member(entry["file"]), entry["dtype"], entry["shape"])
-                if is_tensor
-                else entry
-            )
+            if not isinstance(entry, dict):
+                return entry
+            return tensors.from_bytes(member(entry["file"]), entry["dtype"], entry["shape"])
 
         manifest = json.loads(member(_MANIFEST))
         if manifest["version"] != VERSION:
@@ -150,11 +133,7 @@ class Bundle:
                 f"The bundle has version {manifest['version']}, and this hexport reads {VERSION}."
             )
         cases = [
-            Case(
-                str(case["method"]),
-                list(map(value, case["inputs"])),
-                list(map(value, case["expected"])),
-            )
+            Case(str(case["method"]), *(list(map(value, case[side])) for side in _SIDES))
             for case in manifest["cases"]
         ]
         if not cases:

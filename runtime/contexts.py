@@ -10,14 +10,14 @@ from typing import Any
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import blob, files
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir.encoding import AnyEncoding, Encoding
-from hexport.backend.ir.graph import Tensor
+from hexport.backend.ir import AnyEncoding, Encoding, Tensor
 from hexport.backend.qnn.emulator import describe_blob
 from hexport.backend.qnn.system import ContextInfo, GraphInfo
 from hexport.backend.socs import soc_by_id
 from hexport.runtime import pte
 
 QNN = "QnnBackend"
+EndEncodings = tuple[list[AnyEncoding | None], list[AnyEncoding | None]]
 
 
 def tie(tensor: Tensor) -> str | None:
@@ -61,19 +61,12 @@ def qnn_calls(name: str, method: pte.MethodSpec) -> Iterator[QnnCall]:
             yield QnnCall(delegate, options, info, *(dict(zip(*s, strict=False)) for s in sides))
 
 
-def edge_encodings(
-    name: str, method: pte.MethodSpec
-) -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
+def edge_encodings(name: str, method: pte.MethodSpec) -> EndEncodings:
     types = {getattr(method.values[end], "dtype", "") for end in (*method.inputs, *method.outputs)}
     may_be_quantized = types & {"uint8", "int8", "uint16", "int16"}  # If not, QNN is not needed.
-    found = {
-        value: tensor.encoding
-        for call in (qnn_calls(name, method) if may_be_quantized else ())
-        for value, tensor in (call.inputs | call.outputs).items()
-    }
-    return [found.get(value) for value in method.inputs], [
-        found.get(value) for value in method.outputs
-    ]
+    calls = qnn_calls(name, method) if may_be_quantized else ()
+    found = {at: t.encoding for call in calls for at, t in (call.inputs | call.outputs).items()}
+    return list(map(found.get, method.inputs)), list(map(found.get, method.outputs))
 
 
 def _tensor_summary(tensor: Tensor) -> dict[str, Any]:

@@ -70,9 +70,9 @@ class Delegates:
             if t not in passed
         }
         self._buffers += own.values()
+        ends = graph.inputs + graph.outputs
         sources: list[Any] = [
-            passed.index(t) if t in passed else own[tie(t) or t.name]
-            for t in graph.inputs + graph.outputs
+            passed.index(t) if t in passed else own[tie(t) or t.name] for t in ends
         ]
         wide = [passed.index(t) for t in graph.inputs if t in passed and t.dtype == np.int64]
 

@@ -92,24 +92,18 @@ class Device:
         places = []
         for path in paths:
             with path.open("rb") as file:
-                places.append(
-                    HOME
-                    / "files"
-                    / hashlib.file_digest(file, "sha256").hexdigest()[:24]
-                    / path.name
-                )
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+                places.append(HOME / "files" / digest[:24] / path.name)
         probes = (f"[ -f {quoted(place)} ] || echo {index}" for index, place in enumerate(places))
-        missing = [
-            int(index)
-            for index in self._adb.check("; ".join(probes), "looking for our files").split()
-        ]
+        missing = list(
+            map(int, self._adb.check("; ".join(probes), "looking for our files").split())
+        )
         for index in missing:
             arrival, place = work / "arriving", places[index]
             self._adb.push(paths[index], arrival)
             steps = [("chmod", 755, arrival), ("mkdir", "-p", place.parent), ("mv", arrival, place)]
-            self._adb.check(
-                " && ".join(quoted(*step) for step in steps), f"installing {place.name}"
-            )
+            script = " && ".join(quoted(*step) for step in steps)
+            self._adb.check(script, f"installing {place.name}")
         return places, [paths[index].name for index in missing]
 
     def _execute(
@@ -130,30 +124,18 @@ class Device:
         if status in _TIMED_OUT:
             raise DeviceError(f"The runner did not finish in {timeout:g} s, and was stopped.")
         if status:
-            raise DeviceError(
-                explained(
-                    f"The runner failed with status {status}:\n{said[-1500:]}\n"
-                    "Try `hexport doctor`."
-                )
-            )
+            failure = f"The runner failed with status {status}:\n{said[-1500:]}"
+            raise DeviceError(explained(f"{failure}\nTry `hexport doctor`."))
         return said
 
     def _collect(
-        self,
-        names: Sequence[str],
-        spec: pte.TensorSpec,
-        work: PurePosixPath,
-        local: Path,
-        said: str,
+        self, names: list[str], spec: pte.TensorSpec, work: PurePosixPath, local: Path, said: str
     ) -> torch.Tensor:
-        probes = (
-            f"[ ! -f {quoted(work / name)} ] || echo {index}" for index, name in enumerate(names)
-        )
+        probes = (f"[ ! -f {quoted(work / name)} ] || echo {n}" for n, name in enumerate(names))
         found = self._adb.check("; ".join(probes), "looking for the outputs").split()
         if not found:
-            raise DeviceError(
-                explained(f"The runner exited 0, but wrote no {names[0]}. It said:\n{said[-1500:]}")
-            )
+            failure = f"The runner exited 0, but wrote no {names[0]}. It said:\n{said[-1500:]}"
+            raise DeviceError(explained(failure))
         self._adb.pull(work / names[int(found[0])], local / "output", spec.nbytes)
         data = (local / "output").read_bytes()
         if len(data) != spec.nbytes:
@@ -202,16 +184,13 @@ class Device:
             try:
                 self._adb.check(quoted("mkdir", "-p", work.parent), "making a folder")
                 self._adb.push(staged, work.parent)
-                (remote, *installed), pushed = self._install(
-                    [model, *runner.tools, *libraries], work
-                )
+                needed = [model, *runner.tools, *libraries]
+                (remote, *installed), pushed = self._install(needed, work)
                 command = runner.command(installed[: len(runner.tools)], remote)
                 said = self._execute(command, installed, work, timeout)
                 specs = (task.spec.values[index] for index in task.spec.outputs)
-                outputs = [
-                    self._collect(names, spec, work, local, said)
-                    for names, spec in zip(runner.outputs, specs, strict=True)
-                ]
+                wanted = zip(runner.outputs, specs, strict=True)
+                outputs = [self._collect(*each, work, local, said) for each in wanted]
             finally:
                 with contextlib.suppress(DeviceError):
                     self._adb.shell(quoted("rm", "-rf", work), timeout=5)

@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from hexport.backend.errors import DeviceError, HexportError, QnnError
 from hexport.backend.formats import files
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.backend.ir import Graph, Node, Operator, Tensor
 from hexport.backend.qnn import compiler, library, worker
 from hexport.backend.socs import DEFAULT_SOC, Soc, find_soc
 from hexport.runtime import adb as bridge
@@ -71,21 +71,17 @@ def _package(name: str, wanted: str) -> str:
 def _compiler() -> str:
     source, result = Tensor((4,), name="input_0"), Tensor((4,), name="output_0")
     graph = Graph([source], [result], [Node(Operator("Relu"), [source], [result])])
-    request = find_soc(DEFAULT_SOC), {"forward": graph}, False, False, [], []
-    return (
-        f"a trial graph compiles, to {worker.call(compiler.compile_context, *request).size:,} bytes"
-    )
+    request: Any = find_soc(DEFAULT_SOC), {"forward": graph}, False, False, [], []
+    size = worker.call(compiler.compile_context, *request).size
+    return f"a trial graph compiles, to {size:,} bytes"
 
 
 def host() -> Iterator[Finding]:
     for name, wanted in _PACKAGES.items():
         yield _attempt(name, functools.partial(_package, name, wanted))
-    yield (
-        found := _attempt(
-            "QNN libraries",
-            lambda: f"{worker.call(compiler.version)} in {library.library_folder()}",
-        )
-    )
+    folder = library.library_folder
+    found = _attempt("QNN libraries", lambda: f"{worker.call(compiler.version)} in {folder()}")
+    yield found
     if found.ok:
         yield _attempt("compiler", _compiler)
     if found.ok and not library.is_emulated():
@@ -140,5 +136,5 @@ def device(
     if known.ok:
         yield _attempt("stub and skel", lambda: Sdk.find(sdk).libraries(chip().arch)[-1])
     yield _attempt(
-        "runner", lambda: runner_files(runner)[0] if runner else Sdk.find(sdk).net_runner()[0]
+        "runner", lambda: (runner_files(runner) if runner else Sdk.find(sdk).net_runner())[0]
     )

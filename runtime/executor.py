@@ -3,6 +3,7 @@
 import contextlib
 import warnings
 from collections.abc import Sequence
+from operator import le
 from typing import Any
 
 import numpy as np
@@ -45,11 +46,8 @@ def _check_input(position: int, given: Any, spec: Any) -> None:
             f"Input {position} must be torch.{spec.dtype}, not {given.dtype}. "
             f"Convert it with .to(torch.{spec.dtype})."
         )
-    if given.shape != spec.shape and not (
-        spec.dynamic
-        and given.dim() == len(spec.shape)
-        and all(size <= bound for size, bound in zip(given.shape, spec.shape, strict=True))
-    ):
+    may_be_less = spec.dynamic and given.dim() == len(spec.shape)
+    if given.shape != spec.shape and not (may_be_less and all(map(le, given.shape, spec.shape))):
         raise InvalidInputError(
             f"Input {position} must have {'at most ' if spec.dynamic else ''}the shape "
             f"{list(spec.shape)}, not {list(given.shape)}."
@@ -70,14 +68,12 @@ class Executor:
         """`shared` holds the buffers of state that are common to the file's methods, by size."""
         self.spec = spec
         self._buffers = [_zeros(size) for size in spec.buffer_sizes]
-        if len(self._buffers) == SHARED_BUFFER + 1:
+        if spec.shares_state:
             own = self._buffers[SHARED_BUFFER]
             self._buffers[SHARED_BUFFER] = shared.setdefault(len(own), own)
         self._values = [self._allocated(value) for value in spec.values]
         self.initialize()
-        self._dynamic = {
-            i for i, v in enumerate(spec.values) if isinstance(v, TensorSpec) and v.dynamic
-        }
+        self._dynamic = {n for n, x in enumerate(spec.values) if getattr(x, "dynamic", False)}
         self._changed_inputs = spec.changed_inputs
         self._steps = self._prepared(name, delegates)
 
@@ -131,9 +127,7 @@ class Executor:
         for position in self._changed_inputs:
             inputs[position].detach().copy_(values[spec.inputs[position]])
         results = (values[index] for index in spec.outputs)
-        return [
-            result.clone() if isinstance(result, torch.Tensor) else result for result in results
-        ]
+        return [x.clone() if isinstance(x, torch.Tensor) else x for x in results]
 
     def _execute(self) -> None:
         values, steps, position = self._values, self._steps, 0

@@ -27,11 +27,7 @@ def _method(method: pte.MethodSpec) -> dict[str, Any]:
 def _options(delegate: pte.Delegate) -> dict[str, Any]:
     options = Options.from_specs(delegate.specs)
     shown = (
-        "performance_mode",
-        "shared_buffer",
-        "protection_domain",
-        "profile_level",
-        "spill_fill_bytes",
+        "performance_mode shared_buffer protection_domain profile_level spill_fill_bytes".split()
     )
     return {name: getattr(options, name) for name in shown}
 
@@ -42,34 +38,22 @@ def inspect(source: files.PathLike | blob.Bytes) -> dict[str, Any]:
         from hexport.runtime.bundle import Bundle  # It alone needs PyTorch, which loads slowly.
 
         bundle = Bundle.load(data)
-        return inspect(bundle.model) | {
-            "kind": "test bundle",
-            "bytes": len(data),
-            "cases": len(bundle.cases),
-        }
+        own = {"kind": "test bundle", "bytes": len(data), "cases": len(bundle.cases)}
+        return inspect(bundle.model) | own
     if not pte.is_pte(data):
-        return {
-            "kind": "context binary",
-            "bytes": len(data),
-            "methods": {},
-            "contexts": {"context": contexts.summary(data)},
-        }
+        alone = {"context": contexts.summary(data)}
+        return {"kind": "context binary", "bytes": len(data), "methods": {}, "contexts": alone}
     methods = pte.read(data)
-    return {
-        "kind": "pte",
-        "bytes": len(data),
-        "methods": {name: _method(method) for name, method in methods.items()},
-        "contexts": {
-            name: contexts.summary(delegate.data) | {"options": _options(delegate)}
-            for name, delegate in contexts.distinct(methods).items()
-        },
-    }
+    delegates = contexts.distinct(methods).items()
+    found = {name: contexts.summary(d.data) | {"options": _options(d)} for name, d in delegates}
+    described = {name: _method(method) for name, method in methods.items()}
+    return {"kind": "pte", "bytes": len(data), "methods": described, "contexts": found}
 
 
 def _tensors(label: str, ends: list[dict[str, Any]]) -> list[str]:
     def show(end: dict[str, Any]) -> str:
         scale = (
-            f"  scale {end['scale']:.6g}, zero point {end['zero_point']}" if "scale" in end else ""
+            "  scale {scale:.6g}, zero point {zero_point}".format(**end) if "scale" in end else ""
         )
         return (
             end.get("value")
@@ -83,20 +67,13 @@ def as_text(description: dict[str, Any]) -> str:
     lines = [f"{description['kind']}, {description['bytes']:,} bytes"]
     for name, method in description["methods"].items():
         on_cpu = ", ".join(f"{count} x {op}" for op, count in method["cpu_operators"].items())
-        lines += [
-            f"method {name}",
-            *_tensors("input", method["inputs"]),
-            *_tensors("output", method["outputs"]),
-        ]
-        lines += [
-            f"    delegates: {', '.join(method['delegates']) or 'none'}",
-            f"    on the CPU: {on_cpu or 'nothing'}",
-        ]
+        lines += [f"method {name}", *_tensors("input", method["inputs"])]
+        lines += _tensors("output", method["outputs"])
+        lines.append(f"    delegates: {', '.join(method['delegates']) or 'none'}")
+        lines.append(f"    on the CPU: {on_cpu or 'nothing'}")
     for name, context in description["contexts"].items():
-        lines.append(
-            f"context {name}: {context['soc']} (HTP V{context['htp']}), "
-            f"QNN {context['qnn_version']}, {context['bytes']:,} bytes"
-        )
+        facts = "{soc} (HTP V{htp}), QNN {qnn_version}, {bytes:,} bytes".format(**context)
+        lines.append(f"context {name}: {facts}")
         for graph_name, graph in context["graphs"].items():
             lines += [f"  graph {graph_name}: {graph['vtcm_mb']} MB of VTCM"]
             lines += [*_tensors("input", graph["inputs"]), *_tensors("output", graph["outputs"])]

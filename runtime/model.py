@@ -12,7 +12,6 @@ import torch
 from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats import files
 from hexport.backend.formats.blob import Bytes
-from hexport.backend.ir.encoding import AnyEncoding
 from hexport.runtime import buckets, contexts, nesting, pte, tensors
 from hexport.runtime.delegates import Delegates
 from hexport.runtime.executor import Executor
@@ -105,9 +104,8 @@ class Model:
         return nesting.nest(output_shape, outputs)
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
-        return self.run(
-            self.methods[0] if len(self.methods) == 1 else "forward", *inputs, **keywords
-        )
+        method = self.methods[0] if len(self.methods) == 1 else "forward"
+        return self.run(method, *inputs, **keywords)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         """`model.decode(x)` is `model.run("decode", x)`."""
@@ -115,9 +113,7 @@ class Model:
             raise AttributeError(f"The model has no attribute or method {name!r}.")
         return functools.partial(self.run, name)
 
-    def encodings(
-        self, method: str = "forward"
-    ) -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
+    def encodings(self, method: str = "forward") -> contexts.EndEncodings:
         """The scale and zero point of each integer input and output; None for the others."""
         name = self._stored_name(method)
         return contexts.edge_encodings(name, self._specs[name])

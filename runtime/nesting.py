@@ -1,8 +1,7 @@
 """Nests a method's flat outputs, and flattens its inputs, as the PyTorch model had them."""
 
-import itertools
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hexport.backend.compat.pytorch import pytree
@@ -10,30 +9,25 @@ from hexport.backend.errors import InvalidInputError
 from hexport.runtime.pte import MethodSpec
 
 
-def _shape(spec: dict[str, Any], leaves: Iterator[int]) -> Any:
-    """Plain containers of leaf numbers. A class with named fields becomes a dict."""
-    if spec["type"] is None:
-        return next(leaves)
-    children = [_shape(child, leaves) for child in spec["children_spec"]]
-    context = spec["context"]
-    keys = (
-        json.loads(context) if str(context).startswith("[") and isinstance(context, str) else None
-    )
+def _plain(spec: dict[str, Any]) -> dict[str, Any]:
+    """The model's own classes are not known here. One with named fields becomes a dict."""
+    if spec["type"] in (None, "builtins.list"):
+        return spec
+    keys = json.loads(spec["context"]) if str(spec["context"]).startswith("[") else [[None]]
     if keys and isinstance(keys[0], list):  # A dataclass lists its set fields, then its unset ones.
         keys = keys[0]
-    if keys is not None and len(keys) == len(children):
-        return dict(zip(keys, children, strict=True))
-    return children if spec["type"] == "builtins.list" else tuple(children)
+    is_named = len(keys) == len(spec["children_spec"]) and None not in keys
+    kind, context = ("dict", json.dumps(keys)) if is_named else ("tuple", "null")
+    return spec | {"type": f"builtins.{kind}", "context": context}
 
 
 def _parse(notation: str, count: int, spare: int = 0) -> Any:
-    """Up to `spare` of the first leaves are outside the structure."""
+    """Containers of leaf numbers. Up to `spare` of the first leaves are outside them."""
     try:
-        spec = json.loads(notation)[1]
-        described = len(pytree.tree_leaves(_shape(spec, itertools.count())))
-        if 0 <= count - described <= spare:
-            return _shape(spec, itertools.count(count - described))
-    except (ValueError, LookupError, TypeError, RecursionError):
+        spec = pytree.treespec_loads(json.dumps(json.loads(notation, object_hook=_plain)))
+        if 0 <= count - spec.num_leaves <= spare:
+            return spec.unflatten(range(count - spec.num_leaves, count))
+    except (ValueError, LookupError, TypeError, RecursionError, AssertionError):
         pass  # The stock runtime does without it too.
     return tuple(range(count))
 
@@ -58,11 +52,7 @@ def input_names(method: MethodSpec) -> list[str]:
 
 
 def nest(shape: Any, leaves: Sequence[Any]) -> Any:
-    if isinstance(shape, int):
-        return leaves[shape]
-    if isinstance(shape, dict):
-        return {key: nest(item, leaves) for key, item in shape.items()}
-    return type(shape)(nest(item, leaves) for item in shape)
+    return pytree.tree_map(leaves.__getitem__, shape)
 
 
 def _leaves(shape: Any, given: Any) -> list[Any]:
@@ -71,11 +61,7 @@ def _leaves(shape: Any, given: Any) -> list[Any]:
         if shape.keys() != given.keys():
             raise InvalidInputError(f"Expected inputs named {list(shape)}, and got {list(given)}.")
         return [leaf for key in shape for leaf in _leaves(shape[key], given[key])]
-    if (
-        isinstance(shape, tuple | list)
-        and isinstance(given, tuple | list)
-        and len(shape) == len(given)
-    ):
+    if all(isinstance(x, tuple | list) for x in (shape, given)) and len(shape) == len(given):
         return [leaf for pair in zip(shape, given, strict=True) for leaf in _leaves(*pair)]
     return pytree.tree_leaves(given)
 

@@ -96,6 +96,10 @@ class MethodSpec:
         return [position for position, index in enumerate(self.inputs) if index in written]
 
     @property
+    def shares_state(self) -> bool:
+        return len(self.buffer_sizes) == SHARED_BUFFER + 1
+
+    @property
     def kernels(self) -> list[str]:
         """The operators that run on the CPU, in order."""
         calls = (self.operators[i.subject] for i in self.instructions if i.step == Step.KERNEL)
@@ -145,10 +149,8 @@ class _Reader:
         nbytes, place, data = math.prod(shape) * width, None, None
         _require(nbytes <= MAX_WORKING_BYTES, "a tensor is larger than 16 GiB")
         if memory := table.table(6):
-            place = (
-                memory.number(0, "Uint32"),
-                memory.number(1, "Uint32") | memory.number(2, "Uint32") << 32,
-            )
+            buffer, low, high = (memory.number(slot, "Uint32") for slot in range(3))
+            place = buffer, low | high << 32
         extra = table.table(9)
         if extra and extra.number(2, "Int8"):
             raise InvalidInputError(
@@ -186,11 +188,8 @@ class _Reader:
     def delegate(self, table: Table) -> Delegate:
         reference = table.required(1)
         in_segment, index = location = reference.number(0, "Int8"), reference.number(1, "Uint32")
-        data = (
-            self.segments[index]
-            if in_segment
-            else self.root.tables(3)[index].array(0, "uint8").data
-        )
+        inline = None if in_segment else self.root.tables(3)[index].array(0, "uint8").data
+        data = self.segments[index] if inline is None else inline
         specs = [Spec(s.text(0), bytes(self.listed(s, 1, "uint8"))) for s in self.tables(table, 2)]
         return Delegate(table.text(0), data, location, specs)
 
@@ -220,10 +219,9 @@ def _check_references(method: MethodSpec) -> None:
         if isinstance(value, TensorSpec) and value.place:
             _require(value.place[1] + value.nbytes <= sizes[value.place[0]], "a tensor has no room")
     for step, subject, arguments in method.instructions:
-        subjects = {Step.KERNEL: method.operators, Step.DELEGATE: method.delegates}.get(
-            step, values
-        )
-        _require(0 <= subject < len(subjects), "an instruction names nothing")  # type: ignore[arg-type]
+        named: dict[Step, Any] = {Step.KERNEL: method.operators, Step.DELEGATE: method.delegates}
+        subjects = named.get(step, values)
+        _require(0 <= subject < len(subjects), "an instruction names nothing")
         if step == Step.JUMP_IF_FALSE:
             _require(0 <= arguments[0] <= len(method.instructions), "a jump leads nowhere")
         else:
@@ -243,9 +241,7 @@ def read(data: Bytes) -> dict[str, MethodSpec]:
         reader = _Reader(checksum.verified(data))
         methods = {plan.text(0): reader.method(plan) for plan in reader.tables(reader.root, 1)}
         _require(bool(methods), "it has no methods")
-        sharing = [
-            m.buffer_sizes for m in methods.values() if len(m.buffer_sizes) == SHARED_BUFFER + 1
-        ]
+        sharing = [m.buffer_sizes for m in methods.values() if m.shares_state]
         for sizes in sharing:  # See `requiring_shared_state`.
             sizes[SHARED_BUFFER] = max(each[SHARED_BUFFER] for each in sharing)
         for method in methods.values():

@@ -70,9 +70,5 @@ def requiring_shared_state(data: Bytes, followers: Collection[str]) -> Bytes:
 
 def for_one_method(data: Bytes, methods: Mapping[str, MethodSpec]) -> Bytes:
     """Undo `requiring_shared_state`, for a runner that only ever loads one method."""
-    sizes = {
-        name: method.buffer_sizes[SHARED_BUFFER]
-        for name, method in methods.items()
-        if len(method.buffer_sizes) == SHARED_BUFFER + 1
-    }
+    sizes = {name: m.buffer_sizes[SHARED_BUFFER] for name, m in methods.items() if m.shares_state}
     return _with_state_sizes(data, sizes) if len(sizes) > 1 else data

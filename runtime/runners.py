@@ -40,9 +40,7 @@ class ExecutorRunner:
         self.model = "model.pte", task.data
         self.inputs = {f"input_{index}.raw": x for index, x in enumerate(task.inputs)}
         self.line = " ".join(self.inputs)
-        self.outputs = [
-            [f"{OUTPUTS}/output_0_{index}.raw"] for index in range(len(task.spec.outputs))
-        ]
+        self.outputs = [[f"{OUTPUTS}/output_0_{n}.raw"] for n in range(len(task.spec.outputs))]
         """For each output of the first run, the names that it may have."""
 
     def command(self, tools: Sequence[PurePosixPath], model: PurePosixPath) -> str:
@@ -55,9 +53,7 @@ class ExecutorRunner:
 
     @staticmethod
     def milliseconds(said: str) -> list[float]:
-        return [
-            float(time) for time in re.findall(r"(?<!Total )\b1 inference took ([\d.]+) ms", said)
-        ]
+        return list(map(float, re.findall(r"(?<!Total )\b1 inference took ([\d.]+) ms", said)))
 
 
 class NetRunner:
@@ -69,21 +65,13 @@ class NetRunner:
         *casts, last = spec.instructions or [None]  # type: ignore[list-item]
         for step in casts:  # An input's cast can be done here.
             assert step
-            if (
-                step.step == pte.Step.KERNEL
-                and spec.operators[step.subject] == _CAST
-                and step.arguments[0] in given
-            ):
-                given[step.arguments[-1]] = given[step.arguments[0]].to(
-                    getattr(torch, spec.values[step.arguments[-1]].dtype)
-                )
+            is_cast = step.step == pte.Step.KERNEL and spec.operators[step.subject] == _CAST
+            if is_cast and step.arguments[0] in given:
+                source, *_, result = step.arguments
+                given[result] = given[source].to(getattr(torch, spec.values[result].dtype))
         calls = list(contexts.qnn_calls(task.method, spec))
-        is_whole = (
-            len(calls) == 1
-            and last
-            and last.step == pte.Step.DELEGATE
-            and len(given) == len(spec.inputs) + len(casts)
-        )
+        is_whole = len(calls) == 1 and last and last.step == pte.Step.DELEGATE
+        is_whole = is_whole and len(given) == len(spec.inputs) + len(casts)
         if not (
             is_whole
             and len(calls[0].info.graphs) == 1
@@ -96,19 +84,11 @@ class NetRunner:
             )
         (call,) = calls
         self.model = "context.bin", blob.unwrap(call.delegate.data)
-        self.inputs = {
-            f"input_{index}.raw": given[value] for index, value in enumerate(call.inputs)
-        }
-        self.line = " ".join(
-            f"{t.name}:={file}" for t, file in zip(call.inputs.values(), self.inputs, strict=True)
-        )
-        self.outputs = [
-            [
-                f"{OUTPUTS}/Result_0/{call.outputs[value].name}{suffix}.raw"
-                for suffix in ("_native", "")
-            ]
-            for value in spec.outputs
-        ]
+        self.inputs = {f"input_{n}.raw": given[value] for n, value in enumerate(call.inputs)}
+        named = zip(call.inputs.values(), self.inputs, strict=True)
+        self.line = " ".join(f"{tensor.name}:={file}" for tensor, file in named)
+        stems = (f"{OUTPUTS}/Result_0/{call.outputs[value].name}" for value in spec.outputs)
+        self.outputs = [[f"{stem}_native.raw", f"{stem}.raw"] for stem in stems]
 
     def command(self, tools: Sequence[PurePosixPath], model: PurePosixPath) -> str:
         run = quoted(
@@ -118,20 +98,13 @@ class NetRunner:
         )  # fmt: skip
         if len(tools) == 1:
             return run
-        view = quoted(
-            tools[1],
-            "--input_log",
-            f"{OUTPUTS}/qnn-profiling-data_0.log",
-            "--output",
-            "profile.csv",
-        )
+        log = f"{OUTPUTS}/qnn-profiling-data_0.log"
+        view = quoted(tools[1], "--input_log", log, "--output", "profile.csv")
         return f"{run} && {{ {view} >/dev/null; cat profile.csv; true; }}"
 
     @staticmethod
     def milliseconds(said: str) -> list[float]:
-        rows = (
-            [cell.strip() for cell in row]
-            for row in csv.reader(said.replace("\0", "").splitlines())
-        )
+        table = csv.reader(said.replace("\0", "").splitlines())
+        rows = ([cell.strip() for cell in row] for row in table)
         timed = (row for row in rows if row[1:2] + row[3:6] == ["EXECUTE", "US", "NETRUN", "ROOT"])
         return [int(row[2]) / 1000 for row in timed if row[2].isdigit()]

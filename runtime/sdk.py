@@ -32,9 +32,8 @@ class Sdk:
     @property
     def version(self) -> str:
         manifest = self.root / "sdk.yaml"
-        found = re.search(
-            r"^version:\W*(\d+\.\d+(?:\.\d+)?)", files.read_text(manifest, 2**20), re.MULTILINE
-        )
+        text = files.read_text(manifest, 2**20)
+        found = re.search(r"^version:\W*(\d+\.\d+(?:\.\d+)?)", text, re.MULTILINE)
         if found is None:
             raise DeviceError(f"{manifest} does not say which version the SDK is.")
         return found[1]
@@ -42,9 +41,7 @@ class Sdk:
     def libraries(self, arch: int) -> list[Path]:
         names = ("libQnnHtp.so", "libQnnSystem.so", f"libQnnHtpV{arch}Stub.so")
         needed = [self.root / "lib" / _ANDROID / name for name in names]
-        needed.append(
-            self.root / "lib" / f"hexagon-v{arch}" / "unsigned" / f"libQnnHtpV{arch}Skel.so"
-        )
+        needed.append(self.root / f"lib/hexagon-v{arch}/unsigned/libQnnHtpV{arch}Skel.so")
         if missing := [str(path) for path in needed if not path.is_file()]:
             raise DeviceError(
                 f"The SDK lacks {', '.join(missing)}. Use one that supports HTP V{arch}."
@@ -53,9 +50,7 @@ class Sdk:
 
     def net_runner(self) -> list[Path]:
         """qnn-net-run, then the tool that reads its timings if the SDK has that."""
-        tools = [
-            self.root / "bin" / _ANDROID / name for name in ("qnn-net-run", "qnn-profile-viewer")
-        ]
+        tools = [self.root / "bin" / _ANDROID / n for n in ("qnn-net-run", "qnn-profile-viewer")]
         if not tools[0].is_file():
             raise DeviceError(f"There is no {tools[0]}. Give ExecuTorch's runner with --runner.")
         return [tool for tool in tools if tool.is_file()]

@@ -31,14 +31,9 @@ def to_bytes(tensor: torch.Tensor) -> bytes:
 
 def from_bytes(data: Bytes, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     kind = getattr(torch, dtype, None)
-    if (
-        not isinstance(kind, torch.dtype)
-        or len(data) != math.prod(shape) * kind.itemsize
-        or min(shape, default=0) < 0
-    ):
-        raise InvalidInputError(
-            f"{len(data)} bytes are not a {dtype} tensor of shape {list(shape)}."
-        )
+    size = math.prod(shape) * kind.itemsize if isinstance(kind, torch.dtype) else None
+    if not isinstance(kind, torch.dtype) or len(data) != size or min(shape, default=0) < 0:
+        raise InvalidInputError(f"{len(data)} bytes are not a {dtype} tensor of shape {[*shape]}.")
     if not data:
         return torch.empty(tuple(shape), dtype=kind)
     return torch.frombuffer(bytearray(data), dtype=kind).reshape(tuple(shape))

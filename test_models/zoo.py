@@ -1,6 +1,5 @@
 """The register of the zoo."""
 
-import difflib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -8,7 +7,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hexport.backend.errors import InvalidInputError
+from hexport.backend.errors import InvalidInputError, did_you_mean
 
 Source = tuple[int, ...] | Callable[[], Tensor]
 """A shape, to be filled with normal noise, or a function that draws the tensor."""
@@ -31,9 +30,7 @@ class Specimen:
     def inputs(self, seed: int = 0) -> tuple[Tensor, ...]:
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed + 1)
-            return tuple(
-                source() if callable(source) else torch.randn(source) for source in self.sources
-            )
+            return tuple(each() if callable(each) else torch.randn(each) for each in self.sources)
 
     def calibration(self, count: int = 8) -> list[tuple[Tensor, ...]]:
         """Batches that start with the sample inputs: a few small ones cannot cover unseen noise."""
@@ -47,9 +44,8 @@ def specimen(*sources: Source, arguments: tuple[Any, ...] = ()) -> Callable[[M],
     """Enter a module in the zoo, with its inputs and its constructor's arguments."""
 
     def enter(module: M) -> M:
-        ZOO[module.__name__] = Specimen(
-            module.__module__.rpartition(".")[2], module, arguments, sources
-        )
+        kind = module.__module__.rpartition(".")[2]
+        ZOO[module.__name__] = Specimen(kind, module, arguments, sources)
         return module
 
     return enter
@@ -59,9 +55,7 @@ def find(name: str) -> Specimen:
     by_spelling = {known.lower(): known for known in ZOO}
     if name.lower() in by_spelling:
         return ZOO[by_spelling[name.lower()]]
-    near = [by_spelling[key] for key in difflib.get_close_matches(name.lower(), by_spelling)]
-    hint = f" Did you mean {' or '.join(near)}?" if near else ""
-    raise InvalidInputError(f"The zoo has no {name!r}.{hint}")
+    raise InvalidInputError(f"The zoo has no {name!r}.{did_you_mean(name.lower(), by_spelling)}")
 
 
 def positive(*shape: int) -> Source:

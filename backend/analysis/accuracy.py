@@ -40,9 +40,8 @@ def combined(*ratios: float) -> float:
 
 def slice_powers(x: torch.Tensor, axis: int) -> torch.Tensor:
     """The sum of squares of each slice along the axis."""
-    return (
-        x.nan_to_num(0, 0, 0).double().square().movedim(axis, 0).reshape(x.shape[axis], -1).sum(1)
-    )
+    squares = x.nan_to_num(0, 0, 0).double().square()
+    return squares.movedim(axis, 0).reshape(x.shape[axis], -1).sum(1)
 
 
 def quiet_part(powers: torch.Tensor, count: int) -> tuple[torch.Tensor, float] | None:
@@ -83,7 +82,4 @@ def worst_sqnr(expected: Sequence[Sequence[Any]], actual: Sequence[Sequence[Any]
                 pooled[wanted.is_floating_point(), position, wanted.shape].append((wanted, found))
     any_real = any(is_real for is_real, *_ in pooled)
     chosen = (zip(*pairs, strict=True) for (real, *_), pairs in pooled.items() if real == any_real)
-    return min(
-        (sqnr_by_parts(torch.stack(wanted), torch.stack(found)) for wanted, found in chosen),
-        default=math.inf,
-    )
+    return min((sqnr_by_parts(*map(torch.stack, both)) for both in chosen), default=math.inf)

@@ -7,9 +7,8 @@ import torch
 
 from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.analysis.hazards import WIDEST_ANGLE
-from hexport.backend.ir import interpreter, ops
+from hexport.backend.ir import FLOAT, Graph, Node, Tensor, interpreter, ops
 from hexport.backend.ir.conversion import rounded
-from hexport.backend.ir.graph import FLOAT, Graph, Node, Tensor
 
 SMALLEST_PRECISE = 2.0**-14
 
@@ -33,9 +32,8 @@ class Trial:
     def _peak(self, value: torch.Tensor) -> float:
         peak = max(-value.min().item(), value.max().item())
         if math.isnan(peak):
-            return (
-                self._peak(value.nan_to_num(0, math.inf, -math.inf)) if self.forgiving else math.inf
-            )
+            numbers = value.nan_to_num(0, math.inf, -math.inf)
+            return self._peak(numbers) if self.forgiving else math.inf
         return peak
 
     def _observe(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
@@ -80,9 +78,8 @@ class Trial:
 
         def step(node: Node, values: list[torch.Tensor]) -> list[torch.Tensor]:
             operands = zip(node.inputs, values, strict=True)
-            results = interpreter.evaluate(
-                node, [x if not t.is_constant else stored(t, x) for t, x in operands]
-            )
+            given = [stored(t, x) if t.is_constant else x for t, x in operands]
+            results = interpreter.evaluate(node, given)
             if node in self.roundings and not torch.equal(results[0], self.roundings[node]):
                 flipped.append(node)
             return list(map(stored, node.outputs, results))

@@ -3,15 +3,8 @@
 import functools
 from collections.abc import Callable, Collection, Iterable, Iterator
 
-from hexport.backend.analysis.values import (
-    EXACT_INTEGERS,
-    Facts,
-    Trait,
-    Values,
-    is_narrow_layer,
-)
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import FLOAT, HALF_MAX, HALF_TINY, INT, Node, Tensor
+from hexport.backend.analysis.values import EXACT_INTEGERS, Facts, Trait, Values, is_narrow_layer
+from hexport.backend.ir import FLOAT, HALF_MAX, HALF_TINY, INT, Node, Tensor, ops
 
 ACCUMULATES = "it keeps or reads a running total, which fp16 would round on every call"
 WIDEST_ANGLE = 64
@@ -61,9 +54,8 @@ class _Finder:
         others = [self.values[t].bounds.size for t in node.inputs if t is not tensor]
         compares = node.op.compares and max(others, default=0) < EXACT_INTEGERS
         saturates = node.op.saturates and self.values[node.output].bounds.size < HALF_MAX
-        return (
-            (compares or saturates) and self._is_plain_count(tensor)
-        ) or self.values.must_fit_anyway(node)
+        keeps_order = (compares or saturates) and self._is_plain_count(tensor)
+        return keeps_order or self.values.must_fit_anyway(node)
 
     def _cancels(self, node: Node) -> bool:
         if not node.op.adds or any(map(self.values.is_signal, node.inputs)):
@@ -76,9 +68,7 @@ class _Finder:
         """Why the node cannot read this count or position in fp16."""
         size = facts.bounds.size
         if node.op.periodic and size > WIDEST_ANGLE:
-            return (
-                "its angle depends on a position or a time, and fp16 is too coarse for large ones"
-            )
+            return "its angle depends on a position or a time, and fp16 is too coarse for that"
         if facts.is_exact:
             return None
         if node.op.rounds or (node.op is ops.Opaque and node.params["pointwise"]):
@@ -105,29 +95,21 @@ class _Finder:
                     sources = _COUNTS | (Trait.GIVEN if magnifies else Trait.NONE)
                     self.blame(node, reason, functools.partial(self._is_inexact, sources))
                     if node.op is ops.Divide:  # The sum of a mean can be as large as its count.
-                        self.blame(
-                            node, reason, lambda _, source: source.op.sums or source.op.views
-                        )
+                        self.blame(node, reason, lambda _, each: each.op.sums or each.op.views)
 
     def wide_integers(self, node: Node) -> None:
         operands = [*node.data_operands, node.output]
         if any(t.dtype != FLOAT and self.values[t].has(Trait.WIDE) for t in operands):
-            self.guilty.setdefault(
-                node,
-                "its integers may need more than HTP's 32 bits, unless input_ranges bounds them",
-            )
+            reason = "its integers may need more than HTP's 32 bits, unless input_ranges says not"
+            self.guilty.setdefault(node, reason)
 
     def close_ranks(self, node: Node) -> None:
         if not node.op.ranks or node.inputs[0].dtype != FLOAT:
             return
         facts = self.values[node.inputs[0]]
         is_long = node.inputs[0].shape[node.params.get("axis", -1)] > _LONGEST_RANKED
-        if (
-            is_long
-            and facts.has(Trait.GIVEN)
-            and not facts.is_exact
-            and node.outputs[-1] in self.read
-        ):
+        is_rounded = facts.has(Trait.GIVEN) and not facts.is_exact
+        if is_long and is_rounded and node.outputs[-1] in self.read:
             reason = "among this many inputs, the best often differ by less than fp16 can tell"
             self.blame(node, reason, lambda tensor, _: self.values[tensor].has(Trait.GIVEN))
 
@@ -164,10 +146,8 @@ def overflowing_products(values: Values, in_64_bits: Collection[str]) -> Iterato
     """Of the nodes whose origins are `in_64_bits`, the products that may not fit in 32."""
     for node in values.graph.nodes:
         if node.op is ops.Multiply and node.output.dtype == INT and node.origin in in_64_bits:
-            a, b = (
-                size if (size := values[t].bounds.size) < 2**31 else _USUAL_INTEGER
-                for t in node.inputs
-            )
+            sizes = (values[tensor].bounds.size for tensor in node.inputs)
+            a, b = (size if size < 2**31 else _USUAL_INTEGER for size in sizes)
             if a * b >= 2**31 and min(a, b) > 1:
                 yield node.output
 

@@ -5,24 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 
 from hexport.backend.analysis.values import MASKED, Facts, Trait, Values
-from hexport.backend.ir import ops
-from hexport.backend.ir.bounds import ANY, FLAG, Bounds
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.graph import BOOL, FLOAT, Graph, Node, Tensor
+from hexport.backend.ir import ANY, BOOL, FLAG, FLOAT, Bounds, Graph, Node, Operator, Tensor, ops
+from hexport.backend.ir.conversion import Tensors
 
 MARGIN = 32
 """How many times larger or smaller than its example a real input may be."""
 
-_LEAST_MASKING_FACTOR = 100
+_LEAST_MASK_FACTOR = 100
 _LEAST_LASTING_GAIN = 0.9
 """State that fades faster than this on each call forgets its rounding errors too."""
 
 Consumers = Mapping[Tensor, Sequence[Node]]
 
 
-def _downstream(
-    start: Tensor, consumers: Consumers, passes: Callable[[Operator], bool]
-) -> list[Node]:
+def _downstream(start: Tensor, consumers: Consumers, passes: Callable[..., bool]) -> list[Node]:
     """The readers of the tensor, and of what the operators that pass it on make of it."""
     found = dict.fromkeys(consumers[start])
     pending = list(found)
@@ -50,9 +46,7 @@ def masks_or_weights(tensor: Tensor, consumers: Consumers) -> bool:
                 pending += [] if node.output in own else [node.output]
                 own.add(node.output)
             elif node.op in (ops.Multiply, ops.MatMul) and others:
-                is_masking = not sizes or (
-                    others[0].size == 1 and sizes[0] >= _LEAST_MASKING_FACTOR
-                )
+                is_masking = not sizes or (others[0].size == 1 and sizes[0] >= _LEAST_MASK_FACTOR)
                 weights, counts = weights or is_masking, counts or not is_masking
             elif node.op.compares:
                 tests = True
@@ -72,16 +66,12 @@ def _shifts(op: Operator) -> bool:
     return op.rearranges or op.adds or op in (ops.Multiply, ops.Select, ops.Cast)
 
 
-def nears_32_bits(seen: Sequence[torch.Tensor]) -> bool:
+def nears_32_bits(seen: Tensors) -> bool:
     return any(x.double().abs().max() * MARGIN >= 2**31 for x in seen)
 
 
 def facts_of(
-    tensor: Tensor,
-    dtype: torch.dtype,
-    seen: Sequence[torch.Tensor],
-    usage: Values,
-    consumers: Consumers,
+    tensor: Tensor, dtype: torch.dtype, seen: Tensors, usage: Values, consumers: Consumers
 ) -> Facts:
     """`seen` are the input's examples, if any. `usage` is the graph's facts with none given."""
     if tensor.dtype == BOOL:
@@ -97,21 +87,15 @@ def facts_of(
         return Facts(ANY, Trait.MASK)
     if is_real:
         are_whole = bool(seen) and all(x.max() > 1 and (x == x.round()).all() for x in seen)
-        return Facts(
-            ANY, Trait.GIVEN | (Trait.POSITION if tensor.size == 1 or are_whole else Trait.NONE)
-        )
+        return Facts(ANY, Trait.GIVEN | Trait.POSITION.where(tensor.size == 1 or are_whole))
     limits = torch.iinfo(dtype)
     is_wide = limits.bits > 32 and (nears_32_bits(seen) or not _is_index(tensor, consumers))
-    return Facts(
-        Bounds(limits.min, limits.max, 1), Trait.COUNTED | (Trait.WIDE if is_wide else Trait.NONE)
-    )
+    return Facts(Bounds(limits.min, limits.max, 1), Trait.COUNTED | Trait.WIDE.where(is_wide))
 
 
 def declared(tensor: Tensor, low: float, high: float) -> Facts:
     if tensor.dtype.kind == "f":
-        return Facts(
-            Bounds(low, high), Trait.GIVEN | Trait.POSITION if tensor.size == 1 else Trait.GIVEN
-        )
+        return Facts(Bounds(low, high), Trait.GIVEN | Trait.POSITION.where(tensor.size == 1))
     is_wide = max(-low, high) >= 2**31
     return Facts(Bounds(low, high, 1), Trait.COUNTED | (Trait.WIDE if is_wide else Trait.NONE))
 

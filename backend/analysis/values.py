@@ -44,6 +44,9 @@ class Trait(enum.Flag):
     MASK = enum.auto()
     """It masks the scores of a softmax, or holds scores that are already masked."""
 
+    def where(self, holds: object) -> "Trait":
+        return self if holds else Trait.NONE
+
 
 @dataclass(frozen=True)
 class Facts:
@@ -119,9 +122,8 @@ class Values(dict[Tensor, Facts]):
             for tensor, known in zip(node.outputs, found, strict=True):
                 facts = Facts(known, self._traits(node, tensor, known))
                 if extra := given.get(tensor):
-                    facts = Facts(
-                        extra.bounds if extra.bounds != ANY else known, facts.traits | extra.traits
-                    )
+                    known = known if extra.bounds == ANY else extra.bounds
+                    facts = Facts(known, facts.traits | extra.traits)
                 self[tensor] = self._marked(tensor, facts)
 
     def __missing__(self, constant: Tensor) -> Facts:
@@ -129,12 +131,8 @@ class Values(dict[Tensor, Facts]):
         if is_scanned and not np.isnan(data := constant.data).any():
             known = Bounds.of(data)
             is_huge = constant.dtype == FLOAT and known.size > HALF_MAX
-            is_mask = (
-                constant in self.to_softmax and constant.dtype == FLOAT and known.size >= -MASKED
-            )
-            traits = (Trait.HUGE if is_huge else Trait.NONE) | (
-                Trait.MASK if is_mask else Trait.NONE
-            )
+            is_mask = constant in self.to_softmax and known.size >= -MASKED
+            traits = Trait.HUGE.where(is_huge) | Trait.MASK.where(is_mask and data.dtype == FLOAT)
             facts = Facts(known, traits)
         self[constant] = facts = self._marked(constant, facts)
         return facts
@@ -154,11 +152,8 @@ class Values(dict[Tensor, Facts]):
             # Bounds through a wide layer are too loose to be worth reading its weights for.
             return [self[node.inputs[0]].bounds if is_narrow_layer(node) else ANY]
         is_table = node.op is ops.Gather and node.inputs[0].is_constant
-        if node.op.normalizes or (
-            is_table
-            and node.inputs[0].shape[-1] > 1 < len(node.inputs[0].shape)
-            and node.output.dtype == FLOAT
-        ):
+        has_rows = is_table and node.inputs[0].shape[-1] > 1 < len(node.inputs[0].shape)
+        if node.op.normalizes or (has_rows and node.output.dtype == FLOAT):
             return [ANY]
         return [self[tensor].bounds for tensor in node.inputs]
 
@@ -194,9 +189,7 @@ class Values(dict[Tensor, Facts]):
             return Trait.COUNTED
         if node.op is ops.Gather and first.is_constant:
             is_list = first.size == first.shape[node.params["axis"]]
-            return (
-                Trait.COUNTED if result.dtype == INT else Trait.POSITION if is_list else Trait.NONE
-            )
+            return Trait.COUNTED if result.dtype == INT else Trait.POSITION.where(is_list)
         if node.op is ops.Opaque and not node.params["pointwise"]:
             return Trait.NONE if result.dtype == FLOAT else Trait.COUNTED
         if node.op.is_layer:
@@ -229,15 +222,9 @@ class Values(dict[Tensor, Facts]):
         traits = Trait.NONE
         for operand in map(self.__getitem__, node.computed):
             if is_narrow_layer(node) and operand.has(Trait.POSITION | Trait.COUNTED):
-                traits |= Trait.POSITION if operand.bounds.size > 1 else Trait.NONE
-            if (
-                operand.has(Trait.SPECTRUM)
-                and node.inputs[1].is_constant
-                and not node.op.normalizes
-            ):
-                traits |= (
-                    Trait.SPECTRUM if node.inputs[1].data.min() >= 0 else Trait.NONE
-                )  # Filters.
+                traits |= Trait.POSITION.where(operand.bounds.size > 1)
+            if operand.has(Trait.SPECTRUM) and node.op.weight_axes and node.inputs[1].is_constant:
+                traits |= Trait.SPECTRUM.where(node.inputs[1].data.min() >= 0)  # A filter bank.
         if node.op.weight_axes and self._spreads_an_input(node):
             traits |= Trait.POSITION
         return traits

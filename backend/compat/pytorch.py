@@ -42,8 +42,5 @@ def real_tensors(fakes: Mapping[Any, Any]) -> dict[Any, torch.Tensor]:
         for real, number in converter.describer.lookup_tensor.items():
             if not isinstance(real, FakeTensor):
                 originals[id(converter.tensor_memo.get(number))] = real
-    found = {
-        key: originals.get(id(value)) if isinstance(value, FakeTensor) else value
-        for key, value in fakes.items()
-    }
+    found = {k: originals.get(id(x)) if isinstance(x, FakeTensor) else x for k, x in fakes.items()}
     return {key: value for key, value in found.items() if isinstance(value, torch.Tensor)}

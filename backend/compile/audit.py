@@ -6,9 +6,7 @@ graph is also run whole.
 
 import functools
 import math
-from collections.abc import Hashable, Iterator, Sequence
-
-import torch
+from collections.abc import Hashable, Iterator
 
 from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.compile import bisection, forms, probes, process
@@ -16,10 +14,13 @@ from hexport.backend.compile.emulation import emulate
 from hexport.backend.compile.simulation import simulate
 from hexport.backend.errors import QnnError
 from hexport.backend.formats.specs import Options
+from hexport.backend.ir.conversion import Tensors
 from hexport.backend.ir.graph import FLOAT, Graph, Node, Refusals
 from hexport.backend.qnn import worker
 from hexport.backend.qnn.compiler import Compiled
 from hexport.backend.qnn.library import is_emulated, library_folder
+
+Built = tuple[Compiled, str] | None
 
 _SMALL_GRAPH = 4e7
 _WORK_PER_ELEMENT = 16
@@ -80,9 +81,7 @@ def is_small(graph: Graph) -> bool:
     return is_emulated() and known and work <= _SMALL_GRAPH
 
 
-def _agreement(
-    graph: Graph, compiled: Compiled, name: str, examples: Sequence[torch.Tensor]
-) -> float:
+def _agreement(graph: Graph, compiled: Compiled, name: str, examples: Tensors) -> float:
     """In dB, between the emulator and what the graph should give."""
     try:
         found = emulate(graph, compiled, name, examples)
@@ -98,12 +97,7 @@ def _agreement(
     return worst
 
 
-def _check_whole(
-    graph: Graph,
-    options: Options,
-    examples: Sequence[torch.Tensor],
-    built: tuple[Compiled, str] | None,
-) -> Refusals:
+def _check_whole(graph: Graph, options: Options, examples: Tensors, built: Built) -> Refusals:
     """The first node that is plainly wrong though its inputs are right.
 
     Errors that grow slowly are only rounding. `built` is the graph's binary and its name there.
@@ -112,9 +106,8 @@ def _check_whole(
     def agreement_after(count: int) -> float:
         part = bisection.prefix(graph, count)
         try:
-            return _agreement(
-                part, process.compile_graphs({"part": part}, options), "part", examples
-            )
+            compiled = process.compile_graphs({"part": part}, options)
+            return _agreement(part, compiled, "part", examples)
         except QnnError:  # This cut does not compile, so it cannot show the node to be right.
             return -math.inf
 
@@ -134,15 +127,8 @@ def _check_whole(
     return graph.blame(bisection.alike(graph, node), _reason(node, "gives wrong values"))
 
 
-def check(
-    graph: Graph,
-    options: Options,
-    examples: Sequence[torch.Tensor] | None,
-    built: tuple[Compiled, str] | None,
-) -> Refusals:
+def check(graph: Graph, options: Options, examples: Tensors | None, built: Built) -> Refusals:
     refusals = _check_forms(graph, options) if is_emulated() else {}
-    return (
-        _check_whole(graph, options, examples, built)
-        if examples and not refusals and is_small(graph)
-        else refusals
-    )
+    if refusals or not examples or not is_small(graph):
+        return refusals
+    return _check_whole(graph, options, examples, built)

@@ -7,8 +7,7 @@ from collections.abc import Iterable
 from hexport.backend.compile.process import compile_graphs, has_fp16, signature
 from hexport.backend.errors import QnnError
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import FLOAT, Graph, Node, Refusals, Tensor
+from hexport.backend.ir import FLOAT, Graph, Node, Refusals, Tensor, ops
 
 
 def prefix(graph: Graph, count: int) -> Graph:
@@ -39,9 +38,8 @@ def blame_failure(graph: Graph, options: Options) -> Refusals:
 
     source, copy = Tensor((1,), FLOAT, name="input_0"), Tensor((1,), FLOAT, name="output_0")
     if has_fp16(options.target):  # If nothing compiles, the library is at fault and not a node.
-        compile_graphs(
-            {"forward": Graph([source], [copy], [Node(ops.Reshape, [source], [copy])])}, options
-        )
+        trivial = Graph([source], [copy], [Node(ops.Reshape, [source], [copy])])
+        compile_graphs({"forward": trivial}, options)
     counts = range(1, len(graph.nodes) + 1)
     index = bisect.bisect_left(counts, True, key=lambda count: failure(count) is not None)
     if index == len(counts):

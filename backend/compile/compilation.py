@@ -4,7 +4,7 @@ import itertools
 import math
 import mmap
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 
 from hexport.backend import passes
@@ -13,10 +13,11 @@ from hexport.backend.errors import QnnError
 from hexport.backend.execution import Partition
 from hexport.backend.formats.blob import LARGEST_IN_MEMORY
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import Graph, Refusals
-from hexport.backend.passes import attention, stem, tiling
+from hexport.backend.ir import Graph, Refusals, ops
+from hexport.backend.passes import tiling
+from hexport.backend.passes.attention import split_heads
 from hexport.backend.passes.engine import Choices
+from hexport.backend.passes.stem import fold_stride_into_depth
 from hexport.backend.qnn.compiler import Compiled
 
 _UNTUNED = "The rewrites for speed were left out, since with them "
@@ -50,10 +51,7 @@ def cost(graph: Graph, options: Options, choices: Choices) -> tuple[float, float
 def _alternatives(graph: Graph, choices: Choices) -> Iterator[Choices]:
     """The choices that can make a difference to this graph, the default first."""
     present = {node.op for node in graph.nodes}
-    needs = {
-        stem.fold_stride_into_depth.name: ops.Conv2d,
-        attention.split_heads.name: ops.Attention,
-    }
+    needs = {fold_stride_into_depth.name: ops.Conv2d, split_heads.name: ops.Attention}
     switches = [((), (name,)) for name, op in needs.items() if op in present]
     for names in itertools.product(*switches):
         yield (chosen := without(choices, *itertools.chain(*names)))
@@ -70,18 +68,13 @@ def _parked(compiled: Compiled) -> Compiled:
         return replace(compiled, binary=mmap.mmap(file.fileno(), 0))
 
 
-def build(
-    parts: Mapping[str, Partition], options: Options, choices: Choices
-) -> dict[str, Refusals]:
+def build(parts: dict[str, Partition], options: Options, choices: Choices) -> dict[str, Refusals]:
     """Compile these methods' partitions into one context, or say what is refused in each."""
     for part in parts.values():
         part.is_tuned &= not choices.skipped >= passes.TUNING
         chosen = choices if part.is_tuned else without(choices, *passes.TUNING)
         if options.tune and part.is_tuned:
-            costs = {
-                each: cost(part.encoded, options, each)
-                for each in _alternatives(part.encoded, choices)
-            }
+            costs = {c: cost(part.encoded, options, c) for c in _alternatives(part.encoded, chosen)}
             chosen = min(costs, key=costs.__getitem__)
         part.finished, part.compiled = finish(part.encoded, options, chosen), None
     graphs = {name: part.finished for name, part in parts.items()}
@@ -97,9 +90,7 @@ def build(
         return failed
     refused = {}
     for name, part in parts.items():
-        alone = (
-            (compiled, name) if len(parts) == 1 else None
-        )  # The emulator loads no shared weights.
+        alone = (compiled, name) if len(parts) == 1 else None  # The emulator cannot load more.
         refused[name] = audit.check(part.finished, options, part.examples, alone)
     compiled = _parked(compiled) if compiled.size > LARGEST_IN_MEMORY else compiled
     for name, part in parts.items():
@@ -107,7 +98,7 @@ def build(
     return refused
 
 
-def concede(part: Partition, refusals: Refusals, has_fp16: bool) -> bool:
+def concede(part: Partition, refusals: Refusals, options: Options) -> bool:
     """Give up the tuning, or else integers for the refused nodes. False if neither is left."""
     why = "{} was refused: {}".format(*next(iter(refusals.items())))
     guilty = [n for n in part.encoded.steps if n.origin in refusals and not n.needs_float]
@@ -115,7 +106,7 @@ def concede(part: Partition, refusals: Refusals, has_fp16: bool) -> bool:
         part.is_tuned = False
         part.setbacks.append(_UNTUNED + why)
         return True
-    if not has_fp16 or not any(node.output.encoding for node in guilty):
+    if not any(node.output.encoding for node in guilty) or not process.has_fp16(options.target):
         return False
     for node in guilty:
         node.needs_float = True

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import torch
 
-from hexport.backend.compile import compilation, emulation
+from hexport.backend.compile import compilation
+from hexport.backend.compile.emulation import run_finished
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.backend.ir import Graph, Node, Tensor, ops
 from hexport.backend.passes.engine import Choices
 from hexport.backend.socs import DEFAULT_SOC
 
@@ -27,9 +27,7 @@ def _on_emulator(node: Node, inputs: Sequence[torch.Tensor]) -> list[torch.Tenso
     options, given = Options.create(DEFAULT_SOC), dict(zip(node.inputs, inputs, strict=True))
     if (finished := compilation.finish(graph, options, Choices())).refusals:
         raise RuntimeError(*finished.refusals.values())
-    return emulation.run_finished(
-        finished, options, [given[t] for t in dict.fromkeys(node.computed)]
-    )
+    return run_finished(finished, options, [given[t] for t in dict.fromkeys(node.computed)])
 
 
 def give_kernels(graph: Graph) -> None:

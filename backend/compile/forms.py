@@ -8,9 +8,7 @@ import functools
 from collections.abc import Iterator, Mapping
 from importlib import resources
 
-from hexport.backend.ir import ops
-from hexport.backend.ir.encoding import ChannelEncoding
-from hexport.backend.ir.graph import Node, Tensor
+from hexport.backend.ir import ChannelEncoding, Node, Tensor, ops
 
 CLEARED = resources.files(__package__).joinpath("cleared_forms.txt")
 """QNN's version on the first line, then a form on each."""
@@ -70,9 +68,8 @@ def _parameters(node: Node) -> Iterator[str]:
     if node.op in (ops.StridedSlice, ops.Pad, ops.Tile):
         changed = (axis for axis in range(rank) if x.shape[axis] != result.shape[axis])
         yield from (f"axis{axis - rank}" for axis in changed)
-    yield from (
-        f"axis{a - rank}" for a in params.get("axes", [params.get("axis")]) if a is not None
-    )
+    axes = params.get("axes", [params.get("axis")])
+    yield from (f"axis{axis - rank}" for axis in axes if axis is not None)
     yield from (f"{name}{params[name]}" for name in ("mode", "padding_mode") if name in params)
     yield from (name for name, value in params.items() if value is True and name != "keep_dims")
     if "perm" in params:

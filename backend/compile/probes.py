@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Mapping
 from dataclasses import replace
 from graphlib import TopologicalSorter
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,9 +13,11 @@ from hexport.backend.compile.emulation import emulate
 from hexport.backend.compile.simulation import as_held_by, rounding_step, simulate
 from hexport.backend.errors import QnnError
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import interpreter, ops, weights
+from hexport.backend.ir import ops, weights
+from hexport.backend.ir.conversion import Tensors
 from hexport.backend.ir.encoding import ChannelEncoding, Encoding
 from hexport.backend.ir.graph import BOOL, FLOAT, Graph, Node, Tensor
+from hexport.backend.ir.interpreter import evaluate
 
 _MOST_MOVES = 4
 _STAND_IN_CHANNELS = _BLOCK = 32
@@ -33,7 +36,7 @@ def _stand_in(layer: Node) -> Node:
     weight_encoding = bias_encoding = None
     if isinstance(result.encoding, Encoding):
         weight_encoding = ChannelEncoding(
-            8, np.full(channels, 1 / 64, FLOAT), 0 if rank == 2 else rank - 1
+            8, np.full(channels, 1 / 64, FLOAT), rank - 1 if rank > 2 else 0
         )
         bias_encoding = weights.bias_encoding(weight_encoding, result.encoding.scale)
     weight = weights.stored_as(weights.constant(real), weight_encoding)
@@ -49,12 +52,8 @@ def _feeders(node: Node, producers: Mapping[Tensor, Node], moves: int) -> list[N
     for tensor in node.inputs:
         feeder = producers.get(tensor)
         # A rounding before a discontinuous feeder would pass for a fault after it.
-        if (
-            not feeder
-            or tensor is node.index
-            or feeder.op.discontinuous
-            or not feeder.op.is_defined
-        ):
+        can_feed = feeder and feeder.op.is_defined and not feeder.op.discontinuous
+        if not feeder or not can_feed or tensor is node.index:
             continue
         if feeder.op.rearranges and moves:
             found += _feeders(feeder, producers, moves - 1)
@@ -65,9 +64,7 @@ def _feeders(node: Node, producers: Mapping[Tensor, Node], moves: int) -> list[N
 
 def probe_of(node: Node, producers: Mapping[Tensor, Node]) -> Graph:
     """A graph whose last node is a copy of this one."""
-    made = {
-        t: each for each in [*_feeders(node, producers, _MOST_MOVES), node] for t in each.outputs
-    }
+    made = {t: n for n in [*_feeders(node, producers, _MOST_MOVES), node] for t in n.outputs}
     needs = {each: [made[t] for t in each.inputs if t in made] for each in made.values()}
     nodes = list(TopologicalSorter(needs).static_order())
     given = dict.fromkeys(t for n in nodes for t in n.inputs if not t.is_constant and t not in made)
@@ -138,28 +135,23 @@ def _wrong(node: Node, expected: list[torch.Tensor], found: list[torch.Tensor]) 
             wanted, actual = wanted.where(held, 0), actual.where(held, 0)
             peak = wanted.abs().max().item()
             steps = max(map(_step, node.inputs)) if node.op.picks else 0
-            allowed = _SHARE_OF_PEAK * peak + (
-                _STEPS * max(_step(tensor), steps) or _LEAST_HALF_ERROR
-            )
+            rounding = _STEPS * max(_step(tensor), steps) or _LEAST_HALF_ERROR
+            allowed = _SHARE_OF_PEAK * peak + rounding
         else:  # The lowerings make up for how HTP rounds in these two.
             allowed = float(node.op in (ops.Divide, ops.Cast) and tensor.dtype != BOOL)
         flags.append(~((actual.double() - wanted.double()).abs() <= allowed).flatten())
     return torch.cat(flags)
 
 
-def _tied(
-    probe: Graph, inputs: list[torch.Tensor], expected: torch.Tensor, found: torch.Tensor
-) -> torch.Tensor:
+def _tied(probe: Graph, inputs: Tensors, expected: Any, found: torch.Tensor) -> torch.Tensor:
     """Where two rankings point at values that are a rounding apart."""
     *feeders, ranking = probe.nodes
     ranked, axis = ranking.inputs[0], ranking.params.get("axis", -1)
     (x,) = simulate(Graph(probe.inputs, [ranked], feeders), inputs)
     shape = list(x.shape)
     shape[axis] = -1
-    wanted, actual = (
-        x.float().gather(axis, index.long().reshape(shape).clamp(0, x.shape[axis] - 1))
-        for index in (expected, found)
-    )
+    places = (at.long().reshape(shape).clamp(0, x.shape[axis] - 1) for at in (expected, found))
+    wanted, actual = (x.float().gather(axis, at) for at in places)
     allowed = _STEPS * _step(ranked) or wanted.abs() * _LEAST_HALF_ERROR
     return ((wanted - actual).abs() <= allowed).reshape(found.shape) & (found < x.shape[axis])
 
@@ -185,9 +177,7 @@ def _shaken(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
 def _unsaturated(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     """The simulation with feeders that write straight into a later encoding, as fused ones do."""
     final = {probe.nodes[-1], *(n for n in probe.nodes if n.op in (ops.Concat, ops.Convert))}
-    return simulate(
-        probe, inputs, lambda n, x: (rounding_step if n in final else interpreter.evaluate)(n, x)
-    )
+    return simulate(probe, inputs, lambda n, x: (rounding_step if n in final else evaluate)(n, x))
 
 
 class Untestable(Exception):
@@ -212,9 +202,7 @@ def fault_in(probe: Graph, options: Options) -> str | None:
     if node.op.ranks:
         found[-1] = expected[-1].where(_tied(probe, inputs, expected[-1], found[-1]), found[-1])
     wrong = _wrong(node, expected, found)
-    if wrong.any() and any(
-        each.op.clamps or each.op in (ops.Concat, ops.Convert) for each in probe.nodes
-    ):
+    if wrong.any() and any(n.op.clamps or n.op in (ops.Concat, ops.Convert) for n in probe.nodes):
         wrong &= _wrong(node, _unsaturated(probe, inputs), found)
     count = int(wrong.sum())
     if not count or count <= 3 * _wrong(node, expected, _shaken(probe, inputs)).sum():

@@ -7,10 +7,8 @@ from typing import Any
 
 from hexport.backend.compile.stored_types import Validator
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import ops
+from hexport.backend.ir import HALF, Array, ChannelEncoding, Graph, Node, Tensor, ops
 from hexport.backend.ir.conversion import torch_dtype
-from hexport.backend.ir.encoding import Array, ChannelEncoding
-from hexport.backend.ir.graph import HALF, Graph, Node, Tensor
 from hexport.backend.qnn import compiler, context, worker
 from hexport.backend.qnn.compiler import Compiled, Estimate
 from hexport.backend.qnn.library import libc, library_folder
@@ -58,10 +56,8 @@ def _take_constants(graph: Graph) -> dict[Tensor, Callable[[], Array]]:
     taken: dict[Tensor, Callable[[], Array]] = {}
     for tensor in graph.tensors():
         if tensor.constant:
-            taken[tensor], tensor.constant = (
-                functools.partial(value, tensor.constant.held, tensor),
-                None,
-            )
+            taken[tensor] = functools.partial(value, tensor.constant.held, tensor)
+            tensor.constant = None
     return taken
 
 
@@ -97,12 +93,12 @@ def compile_graphs(graphs: Mapping[str, Graph], options: Options) -> Compiled:
     work = sum(len(graph.nodes) / 5 + graph.weight_bytes / 1e6 for graph in graphs.values())
     bare = {name: graph.copy() for name, graph in graphs.items()}
     constants = {t: value for graph in bare.values() for t, value in _take_constants(graph).items()}
-    return worker.call(
-        compiler.compile_context,
-        *(options.target, bare, options.dlbc, options.share_weights, list(constants)),
-        stream=(value() for value in constants.values()),
-        timeout=options.compile_timeout or 120 + work,
+    request = options.target, bare, options.dlbc, options.share_weights, list(constants)
+    stream, timeout = (
+        (value() for value in constants.values()),
+        options.compile_timeout or 120 + work,
     )
+    return worker.call(compiler.compile_context, *request, stream=stream, timeout=timeout)
 
 
 def run(compiled: Compiled, name: str, inputs: Mapping[str, Array]) -> list[Array]:

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
-from hexport.backend.ir import interpreter
+from hexport.backend.ir import HALF, ChannelEncoding, Graph, Node, Tensor, interpreter
 from hexport.backend.ir.conversion import rounded
-from hexport.backend.ir.encoding import ChannelEncoding
-from hexport.backend.ir.graph import HALF, Graph, Node, Tensor
 
 
 def as_held_by(tensor: Tensor, x: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ it runs in fp16. No table says what each chip supports: QNN is asked.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,28 +17,18 @@ from hexport.backend.ir import ops, weights
 from hexport.backend.ir.conversion import to_half
 from hexport.backend.ir.definition import Operator
 from hexport.backend.ir.encoding import AnyEncoding, ChannelEncoding, Encoding
-from hexport.backend.ir.graph import (
-    BOOL,
-    FLOAT,
-    HALF,
-    INT,
-    Graph,
-    Node,
-    Tensor,
-)
+from hexport.backend.ir.graph import BOOL, FLOAT, HALF, INT, Graph, Node, Tensor
 from hexport.backend.ir.verifier import verify
 
 Validator = Callable[[Node], str | None]
+Known = dict[Tensor, Encoding]
 Wanted = list[AnyEncoding | None]
 
 
 class _Assigner:
     def __init__(self, graph: Graph, validate: Validator) -> None:
-        self.validate, self.consumers, self.outputs = (
-            validate,
-            graph.consumers(),
-            set(graph.outputs),
-        )
+        self.validate, self.consumers = validate, graph.consumers()
+        self.outputs = set(graph.outputs)
         self.nodes: list[Node] = []
         self.made: dict[Tensor, Tensor] = {tensor: tensor for tensor in graph.inputs}
         """Each tensor as its producer wrote it."""
@@ -61,11 +51,8 @@ class _Assigner:
         """Write `source` into `target`, whatever their two types."""
         if source.encoding and target.encoding:
             op = ops.Reshape if source.encoding == target.encoding else ops.Convert
-            if (
-                op is ops.Convert
-                and source in self.clamped
-                and source.encoding.bits == target.encoding.bits
-            ):
+            is_rescaled = op is ops.Convert and source.encoding.bits == target.encoding.bits
+            if is_rescaled and source in self.clamped:
                 return self.convert(like, self.convert(like, source, Tensor(source.shape)), target)
         elif source.encoding or target.encoding:
             op = ops.Dequantize if source.encoding else ops.Quantize
@@ -84,10 +71,9 @@ class _Assigner:
         if tensor.dtype != FLOAT or (made.encoding == encoding and made.dtype != FLOAT):
             return made
         if (made, encoding) not in self.forms:
-            self.forms[made, encoding] = (
-                weights.stored_as(made, encoding)
-                if made.is_constant
-                else self.convert(like, made, _stored(tensor, encoding))
+            stored = made.is_constant and weights.stored_as(made, encoding)
+            self.forms[made, encoding] = stored or self.convert(
+                like, made, _stored(tensor, encoding)
             )
         return self.forms[made, encoding]
 
@@ -141,16 +127,12 @@ class _Assigner:
     def place(self, node: Node, wanted: Wanted, result: Encoding | None) -> None:
         inputs = [self.form(node, t, e) for t, e in zip(node.inputs, wanted, strict=True)]
         outputs = [_stored(tensor, result) for tensor in node.outputs]
-        if (
-            node.output.dtype == BOOL
-            and (node.op.moves or node.op.picks)
-            and not node.op.moves_flags
-        ):
+        needs_integers = (node.op.moves or node.op.picks) and not node.op.moves_flags
+        if node.output.dtype == BOOL and needs_integers:
             first = int(node.op is ops.Select)
             inputs[first:] = [self.as_integers(node, tensor) for tensor in inputs[first:]]
-            moved = self.emit(
-                node, node.op, inputs, [Tensor(node.output.shape, INT)], **node.params
-            )
+            moved = replace(outputs[0], dtype=INT)
+            self.emit(node, node.op, inputs, [moved], **node.params)
             self.convert(node, moved, outputs[0])
         else:
             self.emit(node, node.op, inputs, outputs, **node.params)
@@ -175,8 +157,8 @@ class _Assigner:
                 yield [shared, *unquantized[1:]], shared
         elif (
             node.op is ops.Concat
-            and len(found := set(map(self.encoding, node.inputs))) == 1
-            and all(found)
+            and all(found := set(map(self.encoding, node.inputs)))
+            and len(found) == 1
         ):
             yield [*found] * len(node.inputs), found.pop()
         elif not node.needs_float:
@@ -192,7 +174,7 @@ class _Assigner:
         result = self.result_encoding(node)
         if node.op is ops.Add and result and len(read) == 1:
             # A mask has no range. Only as much of it matters as can move the sum.
-            reach = _range_that_matters(node, list(read.values()), result)
+            reach = _range_that_matters(node, read, result)
             read = dict.fromkeys(computed, Encoding.covering(*reach, result.bits)) | read
         if len(read) < len(computed) or not (result or (read and node.output.dtype != FLOAT)):
             return
@@ -204,9 +186,7 @@ class _Assigner:
         bits = result.bits if result else max(encoding.bits for encoding in read.values())
         same_width = {tensor: encoding.widened(bits) for tensor, encoding in read.items()}
         if node.op is ops.Concat and result:  # Only a clamp at zero survives its own rescaling.
-            clamped = (
-                t for t, e in read.items() if e.zero_point and self.made.get(t) in self.clamped
-            )
+            clamped = (t for t in read if read[t].zero_point and self.made.get(t) in self.clamped)
             same_width |= dict.fromkeys(clamped, result)
         variants = [same_width]
         if node.op.is_layer and not node.op.normalizes and bits == 16 and node.inputs[1] in read:
@@ -235,16 +215,14 @@ def _does_clamp(tensor: Tensor, clamp: Node) -> bool:
 
 
 def _constant_encodings(
-    node: Node, known: dict[Tensor, Encoding], result: Encoding | None, bits: int
+    node: Node, known: Known, result: Encoding | None, bits: int
 ) -> Iterator[dict[Tensor, AnyEncoding]]:
     if not (node.op.weight_axes or node.op.normalizes) or node.inputs[0] not in known:
         constants = {t: t.data for t in node.inputs if t.dtype == FLOAT and t.is_constant}
-        low, high = _range_that_matters(node, list(known.values()), result)
+        low, high = _range_that_matters(node, known, result)
         ends = {t: np.clip([d.min(), d.max()], low, high).tolist() for t, d in constants.items()}
         if np.isfinite(list(ends.values())).all():
-            yield {
-                tensor: Encoding.covering(low, high, bits) for tensor, (low, high) in ends.items()
-            }
+            yield {t: Encoding.covering(low, high, bits) for t, (low, high) in ends.items()}
         return
     x, weight, bias = node.inputs
     if not bias.is_constant:
@@ -255,9 +233,7 @@ def _constant_encodings(
         yield {weight: encoding, bias: weights.bias_encoding(encoding, known[x].scale)}
 
 
-def _weight_encodings(
-    node: Node, known: dict[Tensor, Encoding], bits: int
-) -> Iterator[AnyEncoding]:
+def _weight_encodings(node: Node, known: Known, bits: int) -> Iterator[AnyEncoding]:
     weight = node.inputs[1]
     if not weight.is_constant:
         yield known[weight]
@@ -268,19 +244,16 @@ def _weight_encodings(
             yield planned
         yield weights.channel_encoding(weight.data, axis)
     for width in dict.fromkeys([bits, 8]):
-        yield Encoding.covering(
-            float(weight.data.min()), float(weight.data.max()), width, width > 8
-        )
+        data = weight.data
+        yield Encoding.covering(float(data.min()), float(data.max()), width, width > 8)
 
 
-def _range_that_matters(
-    node: Node, others: Sequence[Encoding], result: Encoding | None
-) -> tuple[float, float]:
+def _range_that_matters(node: Node, known: Known, result: Encoding | None) -> tuple[float, float]:
     """Past these bounds a constant saturates the result anyway, so a mask need not set a range."""
     if result and node.op.picks:
         return result.range
-    if result and others and node.op.adds:
-        reach = max(map(abs, result.range)) + max(map(abs, others[0].range))
+    if result and known and node.op.adds:
+        reach = max(map(abs, result.range)) + max(map(abs, next(iter(known.values())).range))
         return -reach, reach
     return -math.inf, math.inf
 

@@ -55,6 +55,4 @@ def read_text(path: PathLike, limit: int) -> str:
     try:
         return bytes(read(path, limit)).decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        raise InvalidInputError(
-            f"{path} is not UTF-8 text ({error.reason}). Save it as UTF-8."
-        ) from None
+        raise InvalidInputError(f"{path} is not UTF-8 text ({error.reason}). Save it so.") from None

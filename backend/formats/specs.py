@@ -20,16 +20,9 @@ KEY = "qnn_compile_spec"
 MAX_CONTEXT_MB = 4095
 
 PerformanceMode = Literal[
-    "default",
-    "sustained_high_performance",
-    "burst",
-    "high_performance",
-    "power_saver",
-    "low_power_saver",
-    "high_power_saver",
-    "low_balanced",
-    "balanced",
-]
+    "default", "sustained_high_performance", "burst", "high_performance", "power_saver",
+    "low_power_saver", "high_power_saver", "low_balanced", "balanced",
+]  # fmt: skip
 ProtectionDomain = Literal["unsigned", "signed"]
 ProfileLevel = Literal["off", "basic", "detailed"]
 

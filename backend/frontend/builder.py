@@ -6,10 +6,7 @@ from typing import Any
 from hexport.backend.frontend.emitter import Emitter
 from hexport.backend.frontend.layout import Layout
 from hexport.backend.frontend.value import Frame, Operand, Value, leader
-from hexport.backend.ir import ops
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.encoding import AnyEncoding
-from hexport.backend.ir.graph import Tensor
+from hexport.backend.ir import AnyEncoding, Operator, Tensor, ops
 
 
 class Builder(Emitter):

@@ -126,15 +126,12 @@ class _Splitter:
         if is_complex(source) and source not in self.parts:
             with reader.graph.inserting_before(reader):
                 is_lazy = source.meta["val"].is_conj()
-                whole = (
-                    fx_edits.insert(reader, aten.resolve_conj.default, source)
-                    if is_lazy
-                    else source
-                )
+                whole = source
+                if is_lazy:
+                    whole = fx_edits.insert(reader, aten.resolve_conj.default, source)
                 both = fx_edits.insert(reader, aten.view_as_real.default, whole)
-                self.parts[source] = [
-                    fx_edits.insert(reader, aten.select.int, both, -1, n) for n in (0, 1)
-                ]
+                select = functools.partial(fx_edits.insert, reader, aten.select.int, both, -1)
+                self.parts[source] = [select(0), select(1)]
         return self.parts.get(source, [source])
 
     def _joined(self, node: Node, real: Node, imag: Node) -> Node:
@@ -166,16 +163,14 @@ class _Splitter:
             if _transform_length(node) > LONGEST_ON_NPU:
                 node_marks.keep_on_cpu(step, _TOO_LONG)
         if is_complex(node):
-            results = [
-                self._joined(node, *pair) for pair in zip(results[::2], results[1::2], strict=True)
-            ]
+            pairs = zip(results[::2], results[1::2], strict=True)
+            results = [self._joined(node, *pair) for pair in pairs]
         fx_edits.replace(node, results[0] if torch.is_tensor(node.meta["val"]) else results)
 
     def visit(self, node: Node) -> None:
         ends = [node, *node.all_input_nodes]
-        is_spectral = getattr(node.target, "overloadpacket", None) in _TRANSFORMS or "fft_" in str(
-            node.target
-        )
+        packet = getattr(node.target, "overloadpacket", None)
+        is_spectral = packet in _TRANSFORMS or "fft_" in str(node.target)
         if not (is_spectral or any(map(is_complex, ends))) or not all(map(is_static, ends)):
             return
         if rule := _rule_of(node):

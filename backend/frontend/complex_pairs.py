@@ -46,12 +46,10 @@ class Pair:
         """Both parts as tensors of that shape, and of the real type that goes with its own."""
         dtype = like.dtype.to_real()
         real, imag = (
-            (
-                part.to(dtype)
-                if isinstance(part, torch.Tensor)
-                else torch.full((), part, dtype=dtype)
-            ).expand(like.shape)
-            for part in (self.real, self.imag)
+            (x.to(dtype) if torch.is_tensor(x) else torch.full((), x, dtype=dtype)).expand(
+                like.shape
+            )
+            for x in (self.real, self.imag)
         )
         return real, imag
 

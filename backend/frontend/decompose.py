@@ -141,9 +141,8 @@ def _rank_before_squashing(graph: Graph) -> None:
             source: Any = node.args[0]
             rank, dim = results_of(source)[0].dim(), argument(node, "dim")
             along_it = source.target in _NORMALIZE_ROWS and rank and dim is not None
-            if source.target not in _SQUASH and not (
-                along_it and (source.args[1] - dim) % rank == 0
-            ):
+            keeps_order = along_it and (source.args[1] - dim) % rank == 0
+            if source.target not in _SQUASH and not keeps_order:
                 break
             node.update_arg(0, source.args[0])
 
@@ -181,11 +180,8 @@ def normalized(exported: ExportedProgram) -> Program:
             graph.erase_node(node)
         elif node.target in _DRAW_LIKE and is_static(node):
             fake = node.meta["val"]
-            node.target, node.args, node.kwargs = (
-                _DRAW_LIKE[node.target],
-                (list(fake.shape),),
-                {"dtype": fake.dtype},
-            )
+            node.target, node.args = _DRAW_LIKE[node.target], (list(fake.shape),)
+            node.kwargs = {"dtype": fake.dtype}
     if not remove_mutation(graph):
         functional = _functional(exported)
         if not any(map(mutates, functional.graph.nodes)):

@@ -63,20 +63,18 @@ class Emitter:
         encoding: AnyEncoding | None = None,
         **params: Any,
     ) -> Tensor:
-        """The definition gives the result's shape and type. With none, they are the first input's."""
+        """The definition gives the result's shape and type. With none, the first input does."""
         if isinstance(op, str):
             known = DEFINITIONS.get(op)
-            op = (
-                known if known and known.takes(len(inputs), params) else Operator(op, operands=None)
-            )
+            fits = known and known.takes(len(inputs), params)
+            op = known if known and fits else Operator(op, operands=None)
         if shape is None:
             shape = op.shape(*(t.shape for t in inputs), **params) if op.shape else inputs[0].shape
         if dtype is None:
             roles = op.operands or (DATA,)
             dtype = inputs[roles.index(DATA)].dtype if op.gives is None else op.gives
-        return self.emit_many(
-            op, inputs, [Tensor(tuple(shape) or (1,), dtype, encoding)], **params
-        )[0]
+        result = Tensor(tuple(shape) or (1,), dtype, encoding)
+        return self.emit_many(op, inputs, [result], **params)[0]
 
     def slice(self, x: Tensor, axis: int, start: int, length: int, step: int = 1) -> Tensor:
         ranges = np.array([(0, size, 1) for size in x.shape], INT)
@@ -98,19 +96,16 @@ class Emitter:
             around = math.prod(sizes[:index]), math.prod(sizes[index + 1 :])
             if not run.stride:
                 sizes[index] = run.size
-                tensor = self._tiled(
-                    tensor, (around[0], 1, around[1]), (around[0], run.size, around[1])
-                )
+                outer, inner = around
+                tensor = self._tiled(tensor, (outer, 1, inner), (outer, run.size, inner))
         return tensor
 
     def _tiled(self, tensor: Tensor, before: Sequence[int], after: Sequence[int]) -> Tensor:
         multiples = [new // old for old, new in zip(before, after, strict=True)]
         return self.emit(ops.Tile, self.reshaped(tensor, before), multiples=multiples)
 
-    def reshaped(self, tensor: Tensor, shape: Sequence[int]) -> Tensor:
-        return (
-            tensor if tensor.shape == tuple(shape) else self.emit(ops.Reshape, tensor, shape=shape)
-        )
+    def reshaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        return x if x.shape == tuple(shape) else self.emit(ops.Reshape, x, shape=shape)
 
     def _transposed(self, tensor: Tensor, runs: list[Run]) -> Tensor:
         if len(joined(runs)) <= 1:

@@ -1,5 +1,6 @@
 """Fourier transforms as matrix products. The matrices are constants, which folding works out."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -84,9 +85,8 @@ def complex_to_real(x: Pair, dims: Sequence[int], normalization: int, length: in
     if length <= _LONGEST_MATRIX:
         result = x.bilinear(F.linear, _roots(_table(length, bins), length, 1, x, copies * scale))
     else:
-        result = _along_last(
-            (x * copies).map(lambda part: F.pad(part, (0, length - bins))), 1, scale
-        )
+        whole = (x * copies).map(lambda part: F.pad(part, (0, length - bins)))
+        result = _along_last(whole, 1, scale)
     return result.real.transpose(dims[-1], -1)
 
 
@@ -158,10 +158,8 @@ def istft(
     weights = (taper * taper).map(lambda part: part.expand(frames.real.shape[-2:]))
     start = n_fft // 2 if center else 0
     kept = slice(start, start + length if length else -start or None)
-    signal, envelope = (
-        pair.map(lambda part: _overlap_add(part, hop)[..., kept])
-        for pair in (frames * taper, weights)
-    )
+    added = functools.partial(_overlap_add, hop=hop)
+    signal, envelope = (x.map(added).map(lambda p: p[..., kept]) for x in (frames * taper, weights))
     result = (signal / envelope).map(
         lambda part: F.pad(part, (0, (length or part.shape[-1]) - part.shape[-1]))
     )

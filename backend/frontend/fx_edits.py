@@ -31,11 +31,8 @@ def trace(
     """The function of the sources' tensors, as ATen operators that change nothing in place."""
     values = [source.meta["val"] for source in sources]
     # With oneDNN on, an LSTM becomes an operator of oneDNN's.
-    with (
-        torch.no_grad(),
-        torch.backends.mkldnn.flags(False, None, None, None),
-        fake_mode(results_of(like)[0]),
-    ):
+    mkldnn_off = torch.backends.mkldnn.flags(False, None, None, None)
+    with torch.no_grad(), mkldnn_off, fake_mode(results_of(like)[0]):
         traced = make_fx(function, decompositions)(*values)
         if any(map(mutates, traced.graph.nodes)):
             traced = make_fx(torch.func.functionalize(traced), decompositions)(*values)

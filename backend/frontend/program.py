@@ -3,21 +3,15 @@
 import copy
 import operator
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram, ModuleCallEntry
-from torch.export.graph_signature import (
-    ExportGraphSignature,
-    InputKind,
-    InputSpec,
-    OutputKind,
-    OutputSpec,
-    TensorArgument,
-)
-from torch.fx import Node
+from torch.export import graph_signature as signatures
+from torch.export.graph_signature import InputKind, InputSpec, OutputKind, OutputSpec
+from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from hexport.backend.compat.pytorch import OpOverload, pytree, real_tensors, schema
@@ -25,6 +19,7 @@ from hexport.backend.errors import LoweringError
 from hexport.backend.frontend import lowerings  # noqa: F401 - ExecuTorch's own operators come with it
 from hexport.backend.frontend.lowerings.quantization import DEQUANTIZE, DEQUANTIZE_WEIGHTS, QUANTIZE
 from hexport.backend.frontend.registry import aten, target_of
+from hexport.backend.ir.conversion import Tensors
 
 _UNDEFINED = {
     aten.empty.memory_format,
@@ -49,9 +44,7 @@ _NEEDS_ONLY_SHAPES = {
 
 def results_of(node: Node) -> list[torch.Tensor]:
     """The node's tensors as export traced them: shapes and types with no data."""
-    return [
-        leaf for leaf in pytree.tree_leaves(node.meta.get("val")) if isinstance(leaf, torch.Tensor)
-    ]
+    return list(filter(torch.is_tensor, pytree.tree_leaves(node.meta.get("val"))))
 
 
 def is_integer(value: Any) -> bool:
@@ -108,10 +101,7 @@ def call(node: Node, value_of: Any) -> Any:
 
 class Program:
     def __init__(
-        self,
-        exported: ExportedProgram,
-        graph: torch.fx.Graph | None = None,
-        changed_elsewhere: Sequence[torch.Tensor] = (),
+        self, exported: ExportedProgram, graph: Graph | None = None, changed_elsewhere: Tensors = ()
     ) -> None:
         """`graph` is an edited copy of the program's own, with the same placeholders."""
         self.exported = exported
@@ -138,7 +128,7 @@ class Program:
     def __str__(self) -> str:
         return str(self.graph)
 
-    def _input_specs(self, graph: torch.fx.Graph) -> dict[Node, InputSpec]:
+    def _input_specs(self, graph: Graph) -> dict[Node, InputSpec]:
         specs = self.exported.graph_signature.input_specs
         return dict(zip(graph.find_nodes(op="placeholder"), specs, strict=True))
 
@@ -197,27 +187,25 @@ class Program:
     @property
     def outputs(self) -> list[tuple[OutputSpec, Any]]:
         """New values of buffers and inputs, then the user's outputs, as nodes or literals."""
-        results = pytree.tree_leaves(
-            self.graph.output_node().args[0], lambda item: not isinstance(item, tuple | list)
-        )
+        given = self.graph.output_node().args[0]
+        results = pytree.tree_leaves(given, lambda item: not isinstance(item, tuple | list))
         return list(zip(self.exported.graph_signature.output_specs, results, strict=True))
+
+    @property
+    def user_outputs(self) -> list[Any]:
+        return [result for spec, result in self.outputs if spec.kind == OutputKind.USER_OUTPUT]
 
     def initial_state(self) -> dict[Node, tuple[str, torch.Tensor]]:
         """The buffers that the program changes, named and as they are before its first call."""
         placeholders = self.graph.find_nodes(op="placeholder")
         targets = {n: self._specs[n].target or "" for n in placeholders if n not in self.constants}
-        return {
-            node: (name, self._state[name]) for node, name in targets.items() if name in self._state
-        }
+        return {n: (name, self._state[name]) for n, name in targets.items() if name in self._state}
 
     def updates(self) -> dict[Node, Node]:
         """For each buffer that the program changes, the node that gives its new value."""
         buffers = {name: node for node, (name, _) in self.initial_state().items()}
-        return {
-            buffers[spec.target]: result
-            for spec, result in self.outputs
-            if spec.kind != OutputKind.USER_OUTPUT and spec.target in buffers
-        }
+        changes = ((s.target, x) for s, x in self.outputs if s.kind != OutputKind.USER_OUTPUT)
+        return {buffers[name]: result for name, result in changes if name in buffers}
 
     def random_outputs(self) -> set[int]:
         """The positions of the outputs that no two runs agree on."""
@@ -225,8 +213,7 @@ class Program:
         for node in self.graph.nodes:
             if is_random(node) or not random.isdisjoint(node.all_input_nodes):
                 random.add(node)
-        given = [result for spec, result in self.outputs if spec.kind == OutputKind.USER_OUTPUT]
-        return {position for position, result in enumerate(given) if result in random}
+        return {position for position, result in enumerate(self.user_outputs) if result in random}
 
     def example_inputs(self) -> list[Any] | None:
         if self.exported.example_inputs is not None:
@@ -235,18 +222,16 @@ class Program:
         return list(found.values()) if len(found) == len(self.user_inputs) else None
 
     def export(
-        self, source: torch.fx.Graph | None = None, folded: Mapping[Node, Any] | None = None
+        self, source: Graph | None = None, folded: Mapping[Node, Any] | None = None
     ) -> ExportedProgram:
         """A program of the graph as it now stands, with each folded constant as an input.
 
         `source` and `folded` give another graph, with the same placeholders and outputs.
         """
         source, folded = source or self.graph, self.constants if folded is None else folded
-        graph, old = torch.fx.Graph(), self.exported
+        graph, old = Graph(), self.exported
         given = self._input_specs(source)
-        optional = {
-            node for node, own in zip(given, self._specs, strict=True) if own in self.constants
-        }
+        optional = {n for n, own in zip(given, self._specs, strict=True) if own in self.constants}
         kept = [node for node in source.nodes if node not in folded and node not in optional]
         needed = {operand for node in kept for operand in node.all_input_nodes}.union(kept)
         state, constants = dict[Any, Any](), dict[Any, Any]()
@@ -260,7 +245,9 @@ class Program:
                     constants[spec.target] = old.constants[spec.target]
             elif node in folded:
                 name = f"folded_{node.name}"
-                specs[node] = InputSpec(InputKind.CONSTANT_TENSOR, TensorArgument(name), name)
+                specs[node] = InputSpec(
+                    InputKind.CONSTANT_TENSOR, signatures.TensorArgument(name), name
+                )
                 constants[name] = folded[node].resolve_conj().resolve_neg().contiguous()
         order = sorted(specs, key=lambda node: _INPUT_ORDER.index(specs[node].kind))
         for node in order:
@@ -275,15 +262,16 @@ class Program:
                 copies[node] = graph.node_copy(node, copies.__getitem__)
         _spell_out_remainders(graph)
         outputs = copy.deepcopy(old.graph_signature.output_specs)
-        for output, result in zip(
-            outputs, pytree.tree_leaves(graph.output_node().args[0]), strict=True
-        ):
+        results = pytree.tree_leaves(graph.output_node().args[0])
+        for output, result in zip(outputs, results, strict=True):
             if isinstance(result, Node):
                 output.arg.name = result.name
         return ExportedProgram(
             root=torch.fx.GraphModule(old.graph_module, graph),
             graph=graph,
-            graph_signature=ExportGraphSignature([specs[node] for node in order], outputs),
+            graph_signature=signatures.ExportGraphSignature(
+                [specs[node] for node in order], outputs
+            ),
             state_dict=state,
             range_constraints=old.range_constraints,
             module_call_graph=[_with_plain_tuples(entry) for entry in old.module_call_graph[:1]],
@@ -293,7 +281,7 @@ class Program:
         )
 
 
-def _spell_out_remainders(graph: torch.fx.Graph) -> None:
+def _spell_out_remainders(graph: Graph) -> None:
     """ExecuTorch's kernel gives an integer remainder the sign of the dividend, as C does."""
     for node in graph.nodes:
         if node.target in (aten.remainder.Scalar, aten.remainder.Tensor):
@@ -315,9 +303,8 @@ def _with_plain_tuples(entry: ModuleCallEntry) -> ModuleCallEntry:
         kind = tuple if spec.type.__module__ == "torch.return_types" else spec.type
         return pytree.TreeSpec(kind, spec.context, list(map(plain, spec.children())))
 
-    signature = entry.signature and replace(
-        entry.signature, out_spec=plain(entry.signature.out_spec)
-    )
+    old = entry.signature
+    signature = old and replace(old, out_spec=plain(old.out_spec))
     return replace(entry, signature=signature)
 
 

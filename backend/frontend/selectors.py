@@ -1,13 +1,12 @@
 """How users point at parts of a model: by module path, module type or operator."""
 
-import difflib
 from collections.abc import Iterable
 from typing import Any
 
 from torch.fx import Node
 
 from hexport.backend.compat.pytorch import OpOverload, OpOverloadPacket
-from hexport.backend.errors import InvalidInputError
+from hexport.backend.errors import InvalidInputError, did_you_mean
 from hexport.backend.frontend.program import innermost_module
 from hexport.backend.frontend.registry import target_of
 
@@ -64,6 +63,5 @@ def require_matches(selectors: Iterable[Selector], nodes: Iterable[Node], option
     known = {name for node in nodes for name in names_of(node)} if wanted else set()
     for name in wanted:
         if name not in known:
-            near = difflib.get_close_matches(name, known)
-            hint = f" Did you mean {' or '.join(near)}?" if near else ""
+            hint = did_you_mean(name, known)
             raise InvalidInputError(f"{option} names {name!r}, which is not in the model.{hint}")

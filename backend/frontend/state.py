@@ -42,9 +42,8 @@ def _start_on_first_use(exported: ExportedProgram, name: str, first: torch.Tenso
         spec = InputSpec(InputKind.BUFFER, TensorArgument(added[-1].name), target, persistent=True)
         signature.input_specs.insert(position + 1, spec)
         exported.state_dict[target] = value.detach().clone()
-    with graph.inserting_before(
-        placeholders[-1].next if placeholders[-1] is not buffer else added[0].next
-    ):
+    last = added[0] if placeholders[-1] is buffer else placeholders[-1]
+    with graph.inserting_before(last.next):
         current = insert(buffer, aten.where.self, added[0], buffer, added[1])
         written = insert(buffer, aten.full_like.default, added[0], True)
     for reader in readers:

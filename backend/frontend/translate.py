@@ -17,10 +17,7 @@ from torch.fx.node import map_arg
 
 from hexport.backend.compat.pytorch import HigherOrderOperator
 from hexport.backend.errors import HexportError, Unsupported
-from hexport.backend.frontend import (
-    lowerings,  # noqa: F401 - registers the lowerings
-    node_marks,
-)
+from hexport.backend.frontend import lowerings, node_marks  # noqa: F401 - registers the lowerings
 from hexport.backend.frontend.builder import Builder
 from hexport.backend.frontend.layout import Layout, inverse
 from hexport.backend.frontend.lowerings.quantization import DEQUANTIZE, QUANTIZE, encoding_of
@@ -28,11 +25,9 @@ from hexport.backend.frontend.lowerings.shape import same_memory
 from hexport.backend.frontend.program import Program, is_integer, is_random, is_static, results_of
 from hexport.backend.frontend.registry import Role, lowering_of, target_of
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
+from hexport.backend.ir import Encoding, Graph, Tensor, ops
+from hexport.backend.ir import Node as IrNode
 from hexport.backend.ir.conversion import in_reals, kind_of
-from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import Graph, Tensor
-from hexport.backend.ir.graph import Node as IrNode
 
 _COMPUTED = {torch.float32, torch.float16, torch.int32, torch.int64, torch.bool}
 _ONLY_CARRIED = {torch.uint8, torch.int8, torch.uint16, torch.int16}
@@ -84,9 +79,7 @@ class _Translator:
     def _edge_tensor(self, node: Node, name: str) -> tuple[Tensor, list[int]]:
         """The node's tensor as the runtime holds it, and the order of its axes in memory."""
         fake = in_reals(node.meta["val"])
-        dtype = isinstance(fake, torch.Tensor) and (
-            fake.dtype if self.edge else crossing_type(fake)
-        )
+        dtype = torch.is_tensor(fake) and (fake.dtype if self.edge else crossing_type(fake))
         if dtype not in _COMPUTED | _ONLY_CARRIED:
             raise Unsupported(f"a delegate cannot take or give {node.name}, for its type")
         if not fake.numel():
@@ -161,13 +154,11 @@ class _Translator:
 
     def stand_in(self, node: Node) -> list[Tensor]:
         """Let the walk go on past the node, with tensors of which nothing is known."""
-        results = [
-            Value(
-                self.builder, Tensor((math.prod(shape),), kind_of(fake.dtype)), Layout.dense(shape)
-            )
-            for fake in map(in_reals, results_of(node))
-            for shape in [fake.shape if is_static(node) else ()]
-        ]
+        results = []
+        for fake in map(in_reals, results_of(node)):
+            shape = fake.shape if is_static(node) else ()
+            flat = Tensor((math.prod(shape),), kind_of(fake.dtype))
+            results.append(Value(self.builder, flat, Layout.dense(shape)))
         if results:
             is_one = isinstance(node.meta["val"], torch.Tensor)
             self.values[node] = results[0] if is_one else results
@@ -255,7 +246,7 @@ class _Sketcher(_Translator):
         is_view = (lowering := lowering_of(node)) and lowering.role == Role.MOVE
         if results := self.stand_in(node):
             params = {
-                "pointwise": pointwise or bool(is_view) or target_of(node) in _WHOLE_QUOTIENTS
+                "pointwise": bool(pointwise or is_view or target_of(node) in _WHOLE_QUOTIENTS)
             }
             self.builder.add(IrNode(ops.Opaque, sources, results, params, node.name))
 
@@ -278,6 +269,4 @@ def sketch(program: Program) -> tuple[Graph, dict[Node, Value]]:
     graph.nodes = sketcher.builder.nodes
     graph.prune()
     live = set(graph.tensors())
-    return graph, {
-        node: x for node, x in sketcher.values.items() if sketcher.tensor_of(node) in live
-    }
+    return graph, {n: x for n, x in sketcher.values.items() if sketcher.tensor_of(n) in live}

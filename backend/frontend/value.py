@@ -82,11 +82,12 @@ class Value:
             raise Unsupported(f"HTP needs {role} to be constant")
         return self.stored().data.reshape(self.shape)
 
+    def _in_order(self) -> Tensor:
+        return self.emitter.in_order(self.tensor, self.layout)
+
     def stored(self) -> Tensor:
         """A tensor of this shape that holds the elements in logical order."""
-        return self.emitter.reshaped(
-            self.emitter.in_order(self.tensor, self.layout), self.shape or (1,)
-        )
+        return self.emitter.reshaped(self._in_order(), self.shape or (1,))
 
     def axis(self, dim: int) -> int:
         return dim % max(self.rank, 1)
@@ -113,9 +114,7 @@ class Value:
         assert math.prod(shape) == self.size, f"cannot reshape {self.shape} to {shape}"
         if layout := self.layout.reshape(shape):
             return replace(self, layout=layout)
-        return Value(
-            self.emitter, self.emitter.in_order(self.tensor, self.layout), Layout.dense(shape)
-        )
+        return Value(self.emitter, self._in_order(), Layout.dense(shape))
 
     def unsqueeze(self, dim: int) -> Value:
         axes = list(self.layout.axes)
@@ -229,9 +228,8 @@ class Value:
         if op.commutes and a.is_constant and not b.is_constant:
             a, b = b, a
         if op.neutral is not None and b.scalar is not None and (is_logic or b.scalar == op.neutral):
-            return (a if b.scalar == op.neutral else b).expand(
-                *np.broadcast_shapes(a.shape, b.shape)
-            )
+            shape = np.broadcast_shapes(a.shape, b.shape)
+            return (a if b.scalar == op.neutral else b).expand(*shape)
         if op.compares and a.dtype == FLOAT and not b.scalar:
             # HTP's test for equality takes -0 to differ from 0. Its strict comparisons are right.
             if op in (ops.LessEqual, ops.GreaterEqual):
@@ -244,9 +242,8 @@ class Value:
         """`torch.where`, with this as the condition."""
         a, b = self._beside(chosen).promoted(otherwise)
         if self.scalar is not None:
-            return (a if self.scalar else b).expand(
-                *np.broadcast_shapes(self.shape, a.shape, b.shape)
-            )
+            shape = np.broadcast_shapes(self.shape, a.shape, b.shape)
+            return (a if self.scalar else b).expand(*shape)
         return self.to(BOOL).broadcast(ops.Select, a, b)
 
     def __add__(self, other: Operand) -> Value:
@@ -368,8 +365,6 @@ class Frame:
 
     def leave(self, result: Value) -> Value:
         """The way back, for a result whose sizes differ along `dims` at most."""
-        sizes = (
-            result.shape[self.axis(axis)] if axis in self._dims else self._shape[axis]
-            for axis in self._order
-        )
+        changed = {axis: result.shape[self.axis(axis)] for axis in self._dims if self._shape}
+        sizes = (changed.get(axis, self._shape[axis]) for axis in self._order)
         return result.reshape(*sizes).permute(*inverse(self._order))

@@ -18,14 +18,13 @@ from hexport.backend.frontend import node_marks
 from hexport.backend.frontend.program import Program, is_integer, results_of
 from hexport.backend.frontend.registry import Role, aten, lowering_of, target_of
 from hexport.backend.frontend.translate import sketch
-from hexport.backend.ir import ops
-from hexport.backend.ir.bounds import ANY, FLAG, Bounds
+from hexport.backend.ir import ANY, FLAG, Bounds, Tensor, ops
 from hexport.backend.ir.conversion import in_reals
-from hexport.backend.ir.graph import Tensor
 
 Range = tuple[float, float]
 InputRanges = Mapping[str | int, Range] | Sequence[Range | None] | None
 
+_MASKS = "of 0 and 1. If it is not, give its range in input_ranges", "that is added to scores"
 _REMAINDERS = {aten.remainder.Scalar, aten.fmod.Scalar}
 _WIDENING = {aten.__lshift__, aten.bitwise_left_shift, aten.pow}
 _EXACT = Trait.COUNTED | Trait.POSITION | Trait.GIVEN | Trait.SPECTRUM
@@ -54,23 +53,16 @@ def _ranges_by_node(program: Program, ranges: InputRanges) -> dict[Node, Range]:
     nodes = program.user_inputs
     known: dict[str | int, Node] = {n.name: n for n in nodes} | dict(enumerate(nodes))
     found = {}
-    for key, limits in (
-        ranges if isinstance(ranges, Mapping) else dict(enumerate(ranges or ()))
-    ).items():
+    for key, limits in ranges.items() if isinstance(ranges, Mapping) else enumerate(ranges or ()):
         if key not in known:
             names = ", ".join(node.name for node in nodes)
             raise InvalidInputError(f"input_ranges names {key!r}, and the inputs are {names}.")
         match limits:
-            case None:
-                continue
-            case (int() | float() as low, int() | float() as high) if (
-                -math.inf < low <= high < math.inf
-            ):
+            case (int() | float() as low, int() | float() as high) if 0 <= high - low < math.inf:
                 found[known[key]] = low, high
-            case _:
-                raise InvalidInputError(
-                    f"input_ranges needs a finite (low, high) for {key!r}, not {limits!r}."
-                )
+            case _ if limits is not None:
+                wanted = f"a finite (low, high) for {key!r}"
+                raise InvalidInputError(f"input_ranges needs {wanted}, not {limits!r}.")
     return found
 
 
@@ -105,7 +97,7 @@ class Survey:
         The surveys of a file's methods share `totals`, the addresses of state that accumulates.
         Unless it `has_cpu` to turn to, an int64 is taken to fit 32 bits if its examples easily do.
         """
-        self.has_cpu, self._assumed_narrow = has_cpu, list[Node]()
+        self.has_cpu, self._narrowed = has_cpu, list[Node]()
         self.program, self.samples, self.ranges = program, samples, ranges
         self.graph, self.sketched = sketch(program)
         self._tensors = {node: value.tensor for node, value in self.sketched.items()}
@@ -137,7 +129,7 @@ class Survey:
                 facts = inputs.facts_of(tensor, results_of(node)[0].dtype, seen, usage, consumers)
                 if facts.has(Trait.WIDE) and not self.has_cpu and not inputs.nears_32_bits(seen):
                     facts = Facts(facts.bounds, facts.traits & ~Trait.WIDE)
-                    self._assumed_narrow.append(node)
+                    self._narrowed.append(node)
                 given[tensor] = facts
                 continue
             low, high = self._declared[node]
@@ -173,11 +165,8 @@ class Survey:
     def _may_widen(self, node: Node) -> bool:
         if torch.Tag.pointwise not in getattr(target_of(node), "tags", ()):
             return False
-        constants = [
-            self.program.value(x) if isinstance(x, Node) else x
-            for x in node.args
-            if not isinstance(x, Node) or self.program.is_constant(x)
-        ]
+        fixed = (x for x in node.args if not isinstance(x, Node) or self.program.is_constant(x))
+        constants = [self.program.value(x) if isinstance(x, Node) else x for x in fixed]
         numbers = [torch.as_tensor(x) for x in constants if isinstance(x, int | torch.Tensor)]
         is_large = any(x.numel() and x.double().abs().max() >= 2**31 for x in numbers)
         return is_large or (target_of(node).overloadpacket in _WIDENING and not lowering_of(node))
@@ -186,22 +175,15 @@ class Survey:
     def values(self) -> Values:
         given = self._given()
         values = Values(self.graph, given)
-        in_64_bits = {
-            node.name
-            for node in self.program.operators
-            if [x.dtype for x in results_of(node)] == [torch.int64]
-            and node.name not in self._divisions
-        }
-        later = dict.fromkeys(
-            hazards.overflowing_products(values, in_64_bits), Facts(ANY, Trait.WIDE)
-        )
+        types = {node.name: [x.dtype for x in results_of(node)] for node in self.program.operators}
+        in_64_bits = {name for name in types if types[name] == [torch.int64]} - self._divisions
+        too_wide = hazards.overflowing_products(values, in_64_bits)
+        later = dict.fromkeys(too_wide, Facts(ANY, Trait.WIDE))
         for node, result in self.program.updates().items():  # State holds what was written to it.
             if node in self._tensors and result in self._tensors:
                 if values[self._tensors[result]].has(Trait.POSITION):
-                    later.setdefault(
-                        self._tensors[node],
-                        given.get(self._tensors[node], Facts(ANY, Trait.POSITION)),
-                    )
+                    buffer = self._tensors[node]
+                    later.setdefault(buffer, given.get(buffer, Facts(ANY, Trait.POSITION)))
         return Values(self.graph, given | later) if later else values
 
     @functools.cached_property
@@ -223,35 +205,26 @@ class Survey:
     @functools.cached_property
     def finite_masks(self) -> set[Node]:
         """The inputs that are added to scores, and have not been seen to hold -inf."""
+        nodes = enumerate(self.program.user_inputs)
+        masks = {node: self._seen(n) for n, node in nodes if self.facts(node).has(Trait.MASK)}
         return {
-            node
-            for position, node in enumerate(self.program.user_inputs)
-            if self.facts(node).has(Trait.MASK) and (seen := self._seen(position))
-            if all(x.isfinite().all() for x in seen)
+            node for node, seen in masks.items() if seen and all(x.isfinite().all() for x in seen)
         }
 
     @property
     def notes(self) -> list[str]:
         masks = [
-            f"The input {node.name} was taken for a mask"
-            + (
-                " that is added to scores."
-                if self.facts(node).has(Trait.MASK)
-                else " of 0 and 1. If it is not, give its range in input_ranges."
-            )
-            for node in self.program.user_inputs
-            if self.is_mask(node) and results_of(node)[0].dtype != torch.bool
+            f"The input {x.name} was taken for a mask {_MASKS[self.facts(x).has(Trait.MASK)]}."
+            for x in self.program.user_inputs
+            if self.is_mask(x) and results_of(x)[0].dtype != torch.bool
         ]
-        return masks + [
-            f"The input {n.name} was taken to fit 32 bits." for n in self._assumed_narrow
-        ]
+        return masks + [f"The input {n.name} was taken to fit 32 bits." for n in self._narrowed]
 
     @functools.cached_property
     def reasons(self) -> dict[Node, str]:
         """Why the NPU would get these nodes wrong, on some input."""
-        named = hazards.of_program(self.values) | dict.fromkeys(
-            self._accumulating, hazards.ACCUMULATES
-        )
+        named = hazards.of_program(self.values)
+        named |= dict.fromkeys(self._accumulating, hazards.ACCUMULATES)
         computing = {step.origin for step in self.graph.nodes}
         found: dict[Node, str] = {}
         for node in reversed(self.program.operators):
@@ -269,18 +242,17 @@ class Survey:
         facts = [self.facts(part) for part in parts]
         return any((f.has(_EXACT) and not f.is_exact) or f.has(Trait.WIDE) for f in facts)
 
+    def signals(self, sample: Sequence[Any]) -> list[int]:
+        """The positions of its tensors that are not masks."""
+        nodes = self.program.user_inputs
+        tensors = (n for n, x in enumerate(sample) if isinstance(x, torch.Tensor) and x.numel())
+        return [position for position in tensors if not self.is_mask(nodes[position])]
+
     def scenarios(self, rescaled: bool) -> list[Scenario]:
         """The example and, if `rescaled`, the same with its real inputs larger and smaller."""
         nodes = self.program.user_inputs
         given = list(self.samples[0] if self.samples else map(made_up, nodes))
-        signals = [
-            position
-            for position, (node, x) in enumerate(zip(nodes, given, strict=True))
-            if isinstance(x, torch.Tensor)
-            and not is_integer(x)
-            and x.numel()
-            and not self.is_mask(node)
-        ]
+        signals = [n for n in self.signals(given) if not is_integer(given[n])]
         blank = [position for position in signals if not given[position].any()]
         for position in blank:
             given[position] = self._scaled(nodes[position], noise_like(given[position]), 1)
@@ -289,9 +261,7 @@ class Survey:
         rescaled = rescaled and any(given[position].dtype != torch.float16 for position in signals)
         for scale in (inputs.MARGIN, 1 / inputs.MARGIN) if rescaled else ():
             changed = [
-                self._scaled(node, x, scale)
-                if position in signals
-                else self._filled(node, x, scale)
+                (self._scaled if position in signals else self._filled)(node, x, scale)
                 for position, (node, x) in enumerate(zip(nodes, given, strict=True))
             ]
             found.append(Scenario(changed, scale))

@@ -55,11 +55,8 @@ class Bounds(NamedTuple):
 
     def plus(self, other: "Bounds") -> "Bounds":
         low, high = self.low + other.low, self.high + other.high
-        return Bounds(
-            -math.inf if math.isnan(low) else low,
-            math.inf if math.isnan(high) else high,
-            min(self.grain, other.grain),
-        )
+        low, high = -math.inf if math.isnan(low) else low, math.inf if math.isnan(high) else high
+        return Bounds(low, high, min(self.grain, other.grain))
 
     def times(self, other: "Bounds") -> "Bounds":
         corners = [a * b if a and b else 0.0 for a in self[:2] for b in other[:2]]

@@ -9,6 +9,8 @@ import torch
 from hexport.backend.ir.encoding import AnyEncoding, Encoding
 from hexport.backend.ir.graph import BOOL, FLOAT, HALF_MAX, HALF_TINY, INT, resized
 
+Tensors = Sequence[torch.Tensor]
+
 
 def in_reals(value: Any) -> Any:
     """A complex tensor as a delegate sees its memory. Anything else as it is."""
@@ -64,11 +66,8 @@ def fitted(x: Any, shape: Sequence[int], fill: float | None) -> Any:
     """The tensor cut or padded to the shape. With no `fill`, it is repeated."""
     for axis, size in enumerate(shape):
         if (length := x.shape[axis]) != size:
-            x = (
-                x.index_select(axis, torch.arange(size) % length)
-                if length
-                else x.new_zeros(resized(x.shape, axis, size))
-            )
+            source = x if length else x.new_zeros(resized(x.shape, axis, 1))
+            x = source.index_select(axis, torch.arange(size) % max(length, 1))
             if fill is not None and length < size:
                 x.narrow(axis, length, size - length).fill_(fill)
     return x

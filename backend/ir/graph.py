@@ -203,9 +203,6 @@ class Graph:
             call = f"{show(node.outputs)} = {node.op}({show(node.inputs)}{params})  # {node.origin}"
             return "\n    ".join([call, *map(line, node.steps)])
 
-        lines = (
-            f"inputs {show(self.inputs)}",
-            *map(line, self.nodes),
-            f"outputs {show(self.outputs)}",
-        )
+        lines = [f"inputs {show(self.inputs)}", *map(line, self.nodes)]
+        lines.append(f"outputs {show(self.outputs)}")
         return "\n".join(lines)

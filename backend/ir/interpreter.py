@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
-from hexport.backend.ir.conversion import torch_dtype
+from hexport.backend.ir.conversion import Tensors, torch_dtype
 from hexport.backend.ir.graph import FLOAT, Graph, Node, Tensor
 
-Step = Callable[[Node, list[torch.Tensor]], Sequence[torch.Tensor]]
+Step = Callable[[Node, list[torch.Tensor]], Tensors]
 
 
 def _conformed(x: torch.Tensor, tensor: Tensor) -> torch.Tensor:
@@ -19,7 +19,7 @@ def value_of(constant: Tensor) -> torch.Tensor:
     return torch.from_numpy(constant.data)
 
 
-def evaluate(node: Node, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def evaluate(node: Node, inputs: Tensors) -> list[torch.Tensor]:
     kernel, whole = node.op.kernel, node.op.evaluate
     results: Any = kernel(*inputs, **node.params) if kernel else whole and whole(node, inputs)
     listed = results if isinstance(results, Sequence) else [results]
@@ -28,10 +28,7 @@ def evaluate(node: Node, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
 
 @torch.no_grad()
 def run(
-    graph: Graph,
-    inputs: Sequence[torch.Tensor],
-    step: Step = evaluate,
-    ready: Mapping[Tensor, torch.Tensor] | None = None,
+    graph: Graph, inputs: Tensors, step: Step = evaluate, ready: Mapping[Tensor, Any] | None = None
 ) -> list[torch.Tensor]:
     """`step` computes each node, and may watch or disturb it. `ready` spares deriving constants."""
     values = {t: _conformed(x, t) for t, x in zip(graph.inputs, inputs, strict=True)}

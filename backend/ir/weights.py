@@ -14,7 +14,7 @@ import torch
 from hexport.backend.ir import interpreter, ops
 from hexport.backend.ir.conversion import kind_of, rounded, to_half, torch_dtype
 from hexport.backend.ir.encoding import AnyEncoding, Array, ChannelEncoding, Encoding
-from hexport.backend.ir.graph import FLOAT, HALF, Constant, Node, Tensor
+from hexport.backend.ir.graph import FLOAT, HALF, Constant, Node, Tensor, resized
 
 _LARGEST_KEPT = 2**14
 _SLAB = 2**21
@@ -41,9 +41,8 @@ def _followed(encoding: AnyEncoding | None, move: Node) -> AnyEncoding | None:
         return encoding
     before, after, axis = move.inputs[0].shape, move.output.shape, encoding.axis
     blocks = encoding.multipliers
-    if move.op is ops.StridedSlice and before[axis] * move.output.size == after[axis] * math.prod(
-        before
-    ):
+    is_sliced = move.op is ops.StridedSlice
+    if is_sliced and resized(before, axis, after[axis]) == after:
         kept = slice(*move.params["ranges"][axis])
         blocks = None if blocks is None else blocks[kept]
         return replace(encoding, scales=encoding.scales[kept], multipliers=blocks)
@@ -100,11 +99,8 @@ def slabs(*tensors: torch.Tensor) -> Any:
 
 def steps_of(encoding: AnyEncoding, shape: tuple[int, ...]) -> torch.Tensor:
     steps = encoding.scale if isinstance(encoding, Encoding) else encoding.steps(shape)
-    return (
-        torch.as_tensor(steps)
-        .to(torch.float64 if encoding.bits > 16 else torch.float32)
-        .expand(shape)
-    )
+    dtype = torch.float64 if encoding.bits > 16 else torch.float32
+    return torch.as_tensor(steps).to(dtype).expand(shape)
 
 
 def quantized(real: torch.Tensor, encoding: AnyEncoding) -> torch.Tensor:
@@ -127,18 +123,14 @@ def stored_as(tensor: Tensor, encoding: AnyEncoding | None) -> Tensor:
 
     like = Tensor(tensor.shape, encoding.dtype if encoding else HALF, encoding)
     if isinstance(encoding, Encoding) and not held_in and tensor.size > _SLAB:
-        return replace(
-            like, constant=Constant(make, encoding, lambda: rounded(held().float(), encoding))
-        )
+        shortcut = Constant(make, encoding, lambda: rounded(held().float(), encoding))
+        return replace(like, constant=shortcut)
     return _derived(like, held if encoding and encoding == held_in else make, encoding)
 
 
 def magnitudes(weight: Array, axis: int) -> Array:
     """The largest magnitude in each slice along `axis`."""
-    data, others = (
-        torch.from_numpy(weight),
-        [index for index in range(weight.ndim) if index != axis],
-    )
+    data, others = torch.from_numpy(weight), [n for n in range(weight.ndim) if n != axis]
     return torch.maximum(data.amax(others), -data.amin(others)).numpy() if others else abs(weight)
 
 

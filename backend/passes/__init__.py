@@ -22,7 +22,7 @@ from hexport.backend.passes import (
     stem,
     tiling,
     windows,
-)
+)  # fmt: skip
 from hexport.backend.passes.engine import Choices
 
 
@@ -69,6 +69,7 @@ PASSES = {
         cleanup.merge_views,
         tiling.linear_for_qnn,
         windows.plain_windows,
+        windows.fence_padded_line,
         joins.merge_pads,
         windows.pad_depth,
         joins.fold_long_joins,
@@ -76,6 +77,7 @@ PASSES = {
         domains.precise_sigmoid,
         domains.wide_tables_in_float,
         domains.within_domain,
+        domains.clamp_apart,
         domains.norm_as_rows,
     ),
 }

@@ -9,13 +9,8 @@ import math
 
 from hexport.backend.frontend.layout import joined
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import Node, Shape, Tensor
-from hexport.backend.passes.engine import (
-    Match,
-    Rewriter,
-    rewrite,
-)
+from hexport.backend.ir import Node, Shape, Tensor, ops
+from hexport.backend.passes.engine import Match, Rewriter, rewrite
 
 _FEWEST_QUERIES = 16
 _SCORING = Match(
@@ -71,9 +66,7 @@ def recognize_attention(g: Rewriter, last: Node, _: Node) -> Tensor:
     steps = [*for_keys, *for_values, first]
     for step, position in later:
         steps += [*_views_behind(g, step.inputs[position]), step]
-        if (
-            position and step.op.commutes
-        ):  # HTP fuses a mask with a softmax only if it comes second.
+        if position and step.op.commutes:  # HTP fuses a mask that comes second with the softmax.
             step.inputs.reverse()
     keys = for_keys[0].inputs[0] if for_keys else first.inputs[1]
     inputs = [first.inputs[0], keys, for_values[0].inputs[0] if for_values else last.inputs[1]]
@@ -146,7 +139,7 @@ def split_heads(g: Rewriter, attention: Node) -> Value:
         scores = multiply(first, _head(query, index).stored(), _head(key, index))
         for step, place in middle:
             operands = (
-                scores if n == place else share(t, step, index) for n, t in enumerate(step.inputs)
+                scores if t is step.inputs[place] else share(t, step, index) for t in step.inputs
             )
             scores = g.again(step, *operands, **{"axis": 3} if step.op is ops.Softmax else {})
         results.append(multiply(last, scores, _head(value, index)))

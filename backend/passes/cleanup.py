@@ -1,8 +1,7 @@
 """Removes what only the walk needed: marks of encodings, and chains of views."""
 
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import FLOAT, Node, Tensor
+from hexport.backend.ir import FLOAT, Node, Tensor, ops
 from hexport.backend.passes.engine import Match, Rewriter, rewrite
 
 _VIEWS = ops.Reshape, ops.Transpose

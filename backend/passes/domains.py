@@ -7,14 +7,8 @@ by several percent near zero.
 import math
 
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import FLOAT, Node
-from hexport.backend.passes.engine import (
-    Match,
-    Rewriter,
-    rewrite,
-)
+from hexport.backend.ir import FLOAT, Encoding, Node, ops
+from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite
 
 _TURN = 6.28125  # 2 pi to eight bits, so that its multiples are exact.
 _WIDEST_TABLE = 256
@@ -72,6 +66,21 @@ def within_domain(g: Rewriter, node: Node) -> Value | None:
         scale = g.where(size > 4096, 1 / 16, g.where(size < 2.0**-12, 1024.0, 1.0))
         result = g.value(node.inputs[0]) / (x * scale) * scale
     return result.encoded_as(node)
+
+
+def _would_swamp_the_bias(g: Rewriter, clamp: Node, layer: Node) -> bool:
+    has_bias = bool(layer.inputs[2].data.any())
+    return _in_fp16(g, clamp) and ops.clamp_limits(clamp)[0] < -1 and has_bias
+
+
+_LAYER = Match(lambda op: op.weight_axes, anything, anything, constant, past_views=True)
+
+
+@rewrite(Match(ops.ReluMinMax, _LAYER), when=_would_swamp_the_bias)
+def clamp_apart(g: Rewriter, clamp: Node, layer: Node) -> Value:
+    """Fused with a layer, a clamp's floor is taken off the bias in fp16, which rounds that away."""
+    (low, high), x = ops.clamp_limits(clamp), g.value(clamp.inputs[0])
+    return x.combine(ops.Maximum, low).combine(ops.Minimum, high).encoded_as(clamp)
 
 
 def _is_on_awkward_image(g: Rewriter, norm: Node) -> bool:

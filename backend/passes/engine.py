@@ -7,11 +7,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from hexport.backend.analysis.values import before_layers
-from hexport.backend.frontend.builder import Builder
-from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.backend.frontend import Builder, Value
+from hexport.backend.ir import Graph, Node, Operator, Tensor, ops
 
 
 @dataclass(frozen=True)
@@ -91,10 +88,8 @@ class Rewriter(Builder):
     def again(self, node: Node, *inputs: Tensor, **changes: Any) -> Tensor:
         """The node's operator on other inputs. `encoding` may be among the changes."""
         result, before = node.output, (self.origin, self.needs_float)
-        kept: dict[str, Any] = {
-            "encoding": result.encoding,
-            "shape": None if node.op.shape else result.shape,
-        }
+        kept: dict[str, Any] = {"encoding": result.encoding}
+        kept["shape"] = None if node.op.shape else result.shape
         self.origin, self.needs_float = node.origin, node.needs_float
         result = self.emit(node.op, *inputs, dtype=result.dtype, **node.params | kept | changes)
         self.origin, self.needs_float = before

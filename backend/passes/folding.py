@@ -7,18 +7,8 @@ from typing import Any
 import numpy as np
 
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops, weights
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.encoding import Array, Encoding
-from hexport.backend.ir.graph import FLOAT, Node, Tensor
-from hexport.backend.passes.engine import (
-    Match,
-    Rewriter,
-    anything,
-    constant,
-    rewrite,
-    scalar,
-)
+from hexport.backend.ir import FLOAT, Array, Encoding, Node, Operator, Tensor, ops, weights
+from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite, scalar
 
 _LARGEST_FOLDED = 1e4
 _LINEAR = ops.Add, ops.Multiply
@@ -87,11 +77,8 @@ def _takes_the_scale(g: Rewriter, node: Node, product: Node) -> bool:
     x, factor = product.inputs
     loses_encoding = product.output.encoding and not x.encoding
     can_scale = not node.op.weight_axes or node.inputs[1].is_constant
-    return (
-        can_scale
-        and not loses_encoding
-        and 1 / _LARGEST_FOLDED < factor.data.item() < _LARGEST_FOLDED
-    )
+    is_mild = 1 / _LARGEST_FOLDED < factor.data.item() < _LARGEST_FOLDED
+    return can_scale and is_mild and not loses_encoding
 
 
 _SCALING = Match(ops.Multiply, anything, scalar, past_views=True)
@@ -102,10 +89,8 @@ _SCALING = Match(ops.Multiply, anything, scalar, past_views=True)
 )
 def fold_scale_forward(g: Rewriter, node: Node, product: Node) -> Tensor:
     """linear(x * s, w)  =>  linear(x, w * s), and the same for norms and softmax."""
-    x, factor = (
-        replace(g.view(node.inputs[0]), tensor=product.inputs[0]),
-        product.inputs[1].data.item(),
-    )
+    x = replace(g.view(node.inputs[0]), tensor=product.inputs[0])
+    factor = product.inputs[1].data.item()
     operands, params = absorbing(node, factor)
     return g.again(node, x.stored(), *operands, **params)
 
@@ -123,9 +108,8 @@ def absorbing(node: Node, factor: float) -> tuple[list[Tensor], dict[str, Any]]:
 def _is_cheaper_before(g: Rewriter, node: Node, product: Node) -> bool:
     (scores, factor), first = node.inputs, g.view(product.inputs[0], sole=True)
     layer = g.sole_producer(first.tensor)
-    pays = (layer and layer.op.weight_axes) or not (
-        first.tensor.encoding or first.size >= scores.size
-    )
+    is_smaller = not first.tensor.encoding and first.size < scores.size
+    pays = is_smaller or (layer and layer.op.weight_axes)
     return bool(pays) and 0 < factor.data.item() < 1 and scores.shape == node.output.shape
 
 
@@ -155,9 +139,8 @@ def split_layer(g: Rewriter, node: Node, layer: Node) -> Tensor:
     """linear(x, w)[..., a:b]  =>  linear(x, w[a:b]): a fused q, k and v each get a range."""
     (start, _, step), count = node.params["ranges"][-1], node.output.shape[-1]
     parts = (g.slice(tensor, 0, start, count, step) for tensor in layer.inputs[1:])
-    return g.again(
-        layer, layer.inputs[0], *parts, encoding=node.output.encoding or layer.output.encoding
-    )
+    encoding = node.output.encoding or layer.output.encoding
+    return g.again(layer, layer.inputs[0], *parts, encoding=encoding)
 
 
 @rewrite(Match((ops.Conv2d, ops.DepthWiseConv2d), Match(ops.Pad)), optional=True)

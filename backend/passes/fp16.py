@@ -15,12 +15,12 @@ from hexport.backend.analysis import hazards
 from hexport.backend.analysis.fp16_trials import Trial
 from hexport.backend.analysis.values import EXACT_INTEGERS, Facts, Trait, Values
 from hexport.backend.frontend.value_survey import Scenario
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import HALF_MAX, Graph, Node, Tensor
+from hexport.backend.ir import HALF_MAX, Graph, Node, Tensor, ops
 from hexport.backend.passes import rescaling
 
 SCALES_AN_END = "it scales values that would not fit fp16, so that the layers beside it can stay"
 
+_EXPLODES = "an exponential or a division takes a result past fp16's 65504"
 _TOO_SMALL = "its values are too small for fp16"
 _ROOM_ABOVE_EXAMPLE, _ROOM_ABOVE_OTHERS = 4, 1.5
 
@@ -59,13 +59,9 @@ class Guard:
             return False
         if may_move and all(map(rescaling.is_movable, self._touching(past))):
             return False
-        return any(
-            node.op.explodes
-            and past.isdisjoint(node.inputs)
-            and trial.peaks.get(node.output, 0)
-            > (EXACT_INTEGERS if node.op == ops.Exp else HALF_MAX)
-            for node in self.graph.nodes
-        )
+        starts = (n for n in self.graph.nodes if n.op.explodes and past.isdisjoint(n.inputs))
+        limits = {n.output: EXACT_INTEGERS if n.op is ops.Exp else HALF_MAX for n in starts}
+        return any(trial.peaks.get(tensor, 0) > limit for tensor, limit in limits.items())
 
     def _rescale(self, ends: Ends, seeds: set[Tensor] | None = None) -> bool:
         """Bring the seeds into range, by default those that are too large."""
@@ -108,9 +104,7 @@ class Guard:
         past = self._unmasked(trial.above(HALF_MAX))
         if not past.isdisjoint(self.graph.outputs) or trial.is_spoiled_by(past):
             nodes = self._touching(past)
-            exponents = self._arithmetic_behind(
-                n for n in nodes if n.op == ops.Exp
-            )  # It magnifies.
+            exponents = self._arithmetic_behind(n for n in nodes if n.op is ops.Exp)
             return [*nodes, *exponents], "its values are past fp16's 65504 or not finite"
         for nodes, fault in (
             (trial.wide_angles, "fp16 is too coarse for angles this large"),
@@ -126,25 +120,16 @@ class Guard:
         large = self._unmasked(trial.above(EXACT_INTEGERS))
         if trial.is_spoiled_by(large):
             return self._touching(large), "its values are too large for fp16 to tell apart"
-        factors = {
-            n.inputs[1]
-            for n in self.graph.nodes
-            if n.op is ops.Multiply and self._values[n.inputs[1]].has(Trait.HUGE)
-        }
+        factors = {n.inputs[1] for n in self.graph.nodes if n.op is ops.Multiply}
+        factors = {tensor for tensor in factors if self._values[tensor].has(Trait.HUGE)}
         if trial.is_spoiled_by(factors):
             return self._touching(factors), "it multiplies by a constant past fp16's 65504"
         return None
 
     def settle(self, ends: Ends, has_cpu: bool) -> list[str]:
         """Rescale the graph if that is enough. Returns a note on each trial that it still fails."""
-        exploding = {
-            trial: where for where, trial in self._trials if self._explodes(where, trial, has_cpu)
-        }
-        notes = [
-            f"{_where(scenario).capitalize()}, an exponential or a division takes a result past "
-            "fp16's 65504."
-            for scenario in exploding.values()
-        ]
+        exploding = {t: where for where, t in self._trials if self._explodes(where, t, has_cpu)}
+        notes = [f"{_where(each).capitalize()}, {_EXPLODES}." for each in exploding.values()]
         self._trials = [pair for pair in self._trials if pair[1] not in exploding]
         self._rescale(ends)
         may_raise_faint = True
@@ -162,9 +147,8 @@ class Guard:
             if not scenario.is_example:
                 fixed = {n.origin for n in self.graph.nodes if not rescaling.is_movable(n)}
                 if not fixed.isdisjoint(reasons):  # Moving only a view would save nothing.
-                    reasons = self.graph.blame(
-                        [n for n in nodes if not (n.op.rearranges or n.op.converts)], reason
-                    )
+                    computing = [n for n in nodes if not (n.op.rearranges or n.op.converts)]
+                    reasons = self.graph.blame(computing, reason)
                 reasons = {origin: reason for origin in reasons if origin not in fixed}
             if reasons:
                 self.graph.refusals |= reasons

@@ -6,14 +6,9 @@ If it casts them itself, it streams the whole table on every run.
 import torch
 from torch.fx import Node
 
-from hexport.backend.frontend import fx_edits, node_marks
+from hexport.backend.frontend import aten, fx_edits, lowering_of, node_marks, target_of
 from hexport.backend.frontend.lowerings.shape import cast, reshape
-from hexport.backend.frontend.program import (
-    Program,
-    is_static,
-    results_of,
-)
-from hexport.backend.frontend.registry import aten, lowering_of, target_of
+from hexport.backend.frontend.program import Program, is_static, results_of
 from hexport.backend.passes.engine import Choices, whole_pass
 
 INDEX_CAST = "casting the indices here spares the NPU from streaming the whole embedding table"

@@ -5,14 +5,8 @@ import math
 import numpy as np
 
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.encoding import ChannelEncoding
-from hexport.backend.ir.graph import Node, Tensor
-from hexport.backend.passes.engine import (
-    Match,
-    Rewriter,
-    rewrite,
-)
+from hexport.backend.ir import ChannelEncoding, Node, Tensor, ops
+from hexport.backend.passes.engine import Match, Rewriter, rewrite
 
 _LONGEST_ROW_BYTES = 7 * 2**17
 _PACKED_ROWS = (4, 8, 16, 32)

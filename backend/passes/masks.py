@@ -4,13 +4,8 @@ import math
 from dataclasses import replace
 
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import Node, Tensor
-from hexport.backend.passes.engine import (
-    Match,
-    Rewriter,
-    rewrite,
-)
+from hexport.backend.ir import Node, Tensor, ops
+from hexport.backend.passes.engine import Match, Rewriter, rewrite
 
 _ABSORBS_SCORES = 1e8
 """Added to a milder fill, a score would still count in a row that is masked throughout."""

@@ -2,9 +2,7 @@
 
 import numpy as np
 
-from hexport.backend.ir import ops, weights
-from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import FLOAT, Node, Tensor
+from hexport.backend.ir import FLOAT, Encoding, Node, Tensor, ops, weights
 from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite
 
 _BYTES = Encoding(8, 1.0, 0)

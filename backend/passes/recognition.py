@@ -10,15 +10,8 @@ import numpy as np
 import torch
 
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import interpreter, ops, weights
-from hexport.backend.ir.graph import FLOAT, Node, Tensor
-from hexport.backend.passes.engine import (
-    Match,
-    Rewriter,
-    anything,
-    rewrite,
-    scalar,
-)
+from hexport.backend.ir import FLOAT, Node, Tensor, interpreter, ops, weights
+from hexport.backend.passes.engine import Match, Rewriter, anything, rewrite, scalar
 
 ROOTS = {ops.Multiply: ops.Rsqrt, ops.Divide: ops.Sqrt}
 """The root that a norm multiplies or divides by."""

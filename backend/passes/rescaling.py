@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from networkx.utils import UnionFind
 
 from hexport.backend.analysis.fp16_trials import SMALLEST_PRECISE
-from hexport.backend.ir import ops, weights
-from hexport.backend.ir.graph import FLOAT, HALF_MAX, Graph, Node, Tensor
+from hexport.backend.ir import FLOAT, HALF_MAX, Graph, Node, Tensor, ops, weights
 from hexport.backend.passes.attention import recognize_attention
 from hexport.backend.passes.engine import Choices
 from hexport.backend.passes.folding import absorbing
@@ -63,12 +63,8 @@ def choose(
             continue
         factor = 4.0 ** math.ceil(math.log(top / (HALF_MAX if top > HALF_MAX else _RAISED_PEAK), 4))
         around = [(t, node) for t in region for node in (producers[t], *consumers[t])]
-        stuck = [
-            node
-            for tensor, node in around
-            if not _adapts(node) and not _fits(peaks.get(tensor, 1), factor)
-            if not (factor > 1 and node.op.saturates and node.op.activation)
-        ]
+        rigid = (n for t, n in around if not _adapts(n) and not _fits(peaks.get(t, 1), factor))
+        stuck = [n for n in rigid if not (factor > 1 and n.op.saturates and n.op.activation)]
         at_ends = [t for node in stuck for t in (node.inputs[0], node.output) if t.name]
         if factor == 1 or (factor > 1 and top <= HALF_MAX) or len(at_ends) < len(stuck):
             continue
@@ -101,7 +97,7 @@ class _Rescaler:
         factor = weights.constant(np.full([1] * len(x.shape), step, FLOAT))
         written = result if result and step == ratio else Tensor(x.shape)
         self.nodes.append(
-            Node(ops.Multiply, [x, factor], [written], {}, like.origin, like.needs_float)
+            replace(like, op=ops.Multiply, inputs=[x, factor], outputs=[written], params={})
         )
         return written if step == ratio else self.times(written, ratio / step, like, result)
 

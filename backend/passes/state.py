@@ -9,12 +9,10 @@ from torch.export.graph_signature import OutputKind
 from torch.fx import Node
 
 from hexport.backend.execution import Execution, Executions, Partition
-from hexport.backend.frontend import node_marks
+from hexport.backend.frontend import aten, node_marks
 from hexport.backend.frontend.program import Program, argument, is_static, results_of
-from hexport.backend.frontend.registry import aten
+from hexport.backend.ir import Encoding, ops
 from hexport.backend.ir import graph as ir
-from hexport.backend.ir import ops
-from hexport.backend.ir.encoding import Encoding
 from hexport.backend.passes.engine import Choices, whole_pass
 
 ROW_WRITE = "writing only the new rows here spares copying the whole buffer back"
@@ -87,17 +85,14 @@ def _access(execution: Execution, buffer: Node) -> _Access | None:
     new, results = update and written(update), [result for _, result in program.outputs]
     for part in execution.partitions:
         graph, on_npu = part.encoded, on_npu.union(part.nodes)
-        access.reads.extend(
-            (graph, graph.inputs[n]) for n, x in enumerate(part.inputs) if x is buffer
+        if buffer in part.inputs:
+            access.reads.append((graph, graph.inputs[part.inputs.index(buffer)]))
+        is_only_written = (
+            results.count(update) == 1 == len(set(new.users) - on_npu) if new else False
         )
-        if (
-            new in part.outputs
-            and len(set(new.users) - set(part.nodes)) == results.count(update) == 1
-        ):
+        if is_only_written and new in part.outputs:
             access.writes.append(graph.outputs[part.outputs.index(new)])
-    is_read_on_cpu = not on_npu.issuperset(
-        set(buffer.users) - {update if new is not update else None}
-    )
+    is_read_on_cpu = set(buffer.users) - on_npu - {None if new is update else update}
     return None if is_read_on_cpu or (update and not access.writes) else access
 
 
@@ -106,9 +101,8 @@ def _carriers(graph: ir.Graph, end: ir.Tensor) -> tuple[list[ir.Node], list[ir.N
     carriers, readers, held = list[ir.Node](), list[ir.Node](), {end}
     for node in graph.steps:
         if not held.isdisjoint(node.inputs) and not node.output.name:
-            passes_on = (
-                node.op.moves or node.op is ops.Cast or (node.op.picks and not node.op.saturates)
-            )
+            op = node.op
+            passes_on = op.moves or op is ops.Cast or (op.picks and not op.saturates)
             (carriers if passes_on and node.output.dtype == ir.FLOAT else readers).append(node)
             held.update(carrier.output for carrier in carriers[-1:])
     return carriers, readers

@@ -9,18 +9,11 @@ from dataclasses import dataclass, replace
 
 from hexport.backend.analysis.fp16_trials import SMALLEST_PRECISE
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.graph import FLOAT, Node, Tensor
-from hexport.backend.passes.engine import (
-    Match,
-    Rewriter,
-    anything,
-    rewrite,
-    scalar,
-)
+from hexport.backend.ir import FLOAT, Node, Operator, Tensor, ops
+from hexport.backend.passes.engine import Match, Rewriter, anything, rewrite, scalar
 from hexport.backend.passes.recognition import ROOTS
 
+_STEPS_OF_A_MEAN_SQUARE = ops.ReduceSum, ops.ReduceMean, ops.Multiply, ops.Add, ops.ReluMinMax
 _SCALED_PEAK = 128
 _LARGEST_SUM = 2.0**15
 
@@ -52,9 +45,7 @@ def _constant(node: Node) -> float | None:
 
 
 def _squares(g: Rewriter, tensor: Tensor) -> _Squares | None:
-    node = _through_reshapes(
-        g, tensor, ops.ReduceSum, ops.ReduceMean, ops.Multiply, ops.Add, ops.ReluMinMax
-    )
+    node = _through_reshapes(g, tensor, *_STEPS_OF_A_MEAN_SQUARE)
     if node is None or node.output.dtype != FLOAT:
         return None
     if node.op.sums:
@@ -70,11 +61,9 @@ def _squares(g: Rewriter, tensor: Tensor) -> _Squares | None:
         return None
     if node.op is ops.Multiply:
         return replace(inner, weight=inner.weight * number, epsilon=inner.epsilon * number)
-    return (
-        replace(inner, epsilon=inner.epsilon + number)
-        if node.op is ops.Add
-        else replace(inner, floor=number)
-    )
+    if node.op is ops.Add:
+        return replace(inner, epsilon=inner.epsilon + number)
+    return replace(inner, floor=number)
 
 
 def _reduced(g: Rewriter, op: Operator, x: Value, axes: list[int]) -> Value:
@@ -107,16 +96,11 @@ def _root(g: Rewriter, squares: _Squares) -> Value:
 def _normalization(g: Rewriter, node: Node) -> tuple[_Squares, Node | None] | None:
     """What the node divides its operand by, and any step that keeps that from zero."""
     for x, length in (node.inputs, node.inputs[::-1])[: 1 + node.op.commutes]:
-        guard = (
-            _through_reshapes(g, length, ops.Add, ops.ReluMinMax) if node.op is ops.Divide else None
-        )
+        guard = None if node.op.commutes else _through_reshapes(g, length, ops.Add, ops.ReluMinMax)
         root = _through_reshapes(g, guard.inputs[0] if guard else length, ROOTS[node.op])
         squares = root and _squares(g, root.inputs[0])
-        if (
-            not squares
-            or (guard and _constant(guard) is None)
-            or g.view(x).tensor is not squares.x.tensor
-        ):
+        is_guarded_otherwise = guard and _constant(guard) is None
+        if not squares or is_guarded_otherwise or g.view(x).tensor is not squares.x.tensor:
             continue
         reduced = tuple(1 if axis in squares.axes else n for axis, n in enumerate(squares.x.shape))
         if squares.x.stored() is x and length.shape == reduced and node.output.shape == x.shape:
@@ -168,9 +152,7 @@ def mean_squares_in_units(g: Rewriter, mean: Node, _: Node) -> Value | None:
 
 def _is_a_variance(g: Rewriter, node: Node, square: Node, mean: Node) -> bool:
     squares, (first, second) = _squares(g, node.inputs[0]), square.inputs
-    is_square = (
-        first is second and _through_reshapes(g, node.inputs[1]) and _through_reshapes(g, first)
-    )
+    is_square = first is second and all(_through_reshapes(g, t) for t in (node.inputs[1], first))
     if not squares or not is_square or squares != _Squares(squares.x, mean.params["axes"], 1):
         return False
     return squares.x.stored() is mean.inputs[0] and node.output.size == mean.output.size

@@ -7,15 +7,8 @@ import math
 
 import numpy as np
 
-from hexport.backend.ir import ops, weights
-from hexport.backend.ir.graph import Node, Tensor
-from hexport.backend.passes.engine import (
-    Match,
-    Rewriter,
-    anything,
-    constant,
-    rewrite,
-)
+from hexport.backend.ir import Node, Tensor, ops, weights
+from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite
 
 
 def _in_blocks(g: Rewriter, x: Tensor, stride: list[int]) -> Tensor:

@@ -8,13 +8,13 @@ import math
 from typing import Any, NamedTuple
 
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import Graph, Node, Shape, Tensor
+from hexport.backend.ir import Graph, Node, Shape, Tensor, ops
 from hexport.backend.passes.engine import Choices, Match, Rewriter, rewrite, whole_pass
 
 _BLOCK_HEIGHT, _BLOCK_WIDTH = 8, 4
 _SHORT_ROWS = 256
 _FEWEST_TOKENS = 16
+_GO_WITH_A_LEADER = ops.Add, ops.Multiply, ops.Select, ops.Reshape
 
 
 class Grid(NamedTuple):
@@ -32,6 +32,11 @@ def _best_height(tokens: int) -> int:
         return height * -(-width // _BLOCK_WIDTH), abs(width - 16)
 
     return min(range(_BLOCK_HEIGHT, max(tokens // 8, _BLOCK_HEIGHT) + 1, _BLOCK_HEIGHT), key=cost)
+
+
+def _by_token(node: Node) -> list[Tensor]:
+    """The operands that have the result's tokens."""
+    return node.inputs[:1] if node.op.by_token else node.inputs
 
 
 def _along_last_axis(node: Node) -> bool:
@@ -52,17 +57,15 @@ def _along_last_axis(node: Node) -> bool:
 def as_convolution(g: Rewriter, node: Node, image: Tensor) -> Tensor:
     weight = g.value(node.inputs[1]).transpose().unsqueeze(0).unsqueeze(0).stored()
     params: dict[str, Any] = {"stride": [1, 1], "pad_amount": [[0, 0]] * 2, "dilation": [1, 1]}
-    return g.emit(
-        ops.Conv2d, image, weight, node.inputs[2], encoding=node.output.encoding, **params, group=1
-    )
+    params |= {"group": 1, "encoding": node.output.encoding}
+    return g.emit(ops.Conv2d, image, weight, node.inputs[2], **params)
 
 
 def _is_short_8_bit(product: Node) -> bool:
     """Between such products, the compiler picks a far faster softmax for an image 4 rows high."""
     encoding = product.output.encoding
-    return (
-        bool(encoding and encoding.bits == 8) and max(product.inputs[1].shape[-2:]) <= _SHORT_ROWS
-    )
+    is_short = max(product.inputs[1].shape[-2:]) <= _SHORT_ROWS
+    return bool(encoding and encoding.bits == 8) and is_short
 
 
 class _Tiler:
@@ -75,28 +78,17 @@ class _Tiler:
         """The nodes that are worth starting an image for."""
         read: set[Tensor] = set()
         for node in reversed(graph.nodes):
-            feeds_leader = node.output in read and node.op in (
-                ops.Add,
-                ops.Multiply,
-                ops.Select,
-                ops.Reshape,
-            )
+            feeds_leader = node.output in read and node.op in _GO_WITH_A_LEADER
             if (node.op.by_token or feeds_leader) and _along_last_axis(node):
                 self.leaders.add(node)
                 read.update(
-                    t
-                    for t in node.inputs[: 1 if node.op.by_token else None]
-                    if t.size == node.output.size or node.op.by_token
+                    t for t in _by_token(node) if node.op.by_token or t.size == node.output.size
                 )
 
     def grid_for(self, node: Node) -> Grid | None:
         shape = node.output.shape
         rows = math.prod(shape[:-1])
-        inherited = [
-            self.tiled[t][0]
-            for t in node.inputs[: 1 if node.op.by_token else None]
-            if t in self.tiled
-        ]
+        inherited = [self.tiled[t][0] for t in _by_token(node) if t in self.tiled]
         matrices = math.prod(node.inputs[1].shape[:-2]) if node.op is ops.MatMul else 1
         fitting = (g for g in inherited if g.batch * g.tokens == rows and matrices in (1, g.batch))
         if grid := next(fitting, None):
@@ -105,9 +97,7 @@ class _Tiler:
             if node.op not in (ops.FullyConnected, ops.MatMul):
                 return grid
             batch = grid.batch
-        elif (
-            node not in self.leaders or node.op is ops.Reshape or (len(shape) == 4 and shape[1] > 1)
-        ):
+        elif node not in self.leaders or node.op is ops.Reshape or math.prod(shape[1:-2]) > 1:
             return None
         else:
             batch = shape[0] if matrices > 1 or (len(shape) > 2 and shape[-2] >= 64) else 1
@@ -164,9 +154,8 @@ class _Tiler:
         if node.op is ops.Reshape:
             self.tiled[node.output] = self.tiled[node.inputs[0]]
             return
-        count = 1 if node.op.by_token else len(node.inputs)
-        operands = [self.image(tensor, grid, node.output.shape) for tensor in node.inputs[:count]]
-        operands += [self.plain(tensor) for tensor in node.inputs[count:]]
+        operands = [self.image(tensor, grid, node.output.shape) for tensor in _by_token(node)]
+        operands += [self.plain(tensor) for tensor in node.inputs[len(operands) :]]
         if node.op is ops.StridedSlice:
             start, _, step = node.params["ranges"][-1].tolist()
             result = g.slice(operands[0], 3, start, node.output.shape[-1], step)

@@ -1,30 +1,24 @@
 """Keeps strided convolutions and pools to the forms that HTP computes correctly.
 
-Random trials on the emulator found wrong values or crashes where
-windows leave the end of the input unread, where a stride skips over a window of one, where a
-padded kernel is as large as its input, and in a depthwise convolution of one channel.
+It gives wrong values or crashes where windows leave the end of the input unread, where a stride
+skips over a window of one, where a padded kernel is as large as its input, and in a depthwise
+convolution of one channel.
 """
 
 from dataclasses import replace
 
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.graph import Node, Tensor, resized
-from hexport.backend.passes.engine import (
-    Match,
-    Rewriter,
-    rewrite,
-)
+from hexport.backend.ir import Node, Operator, Tensor, ops, resized
+from hexport.backend.passes.engine import Match, Rewriter, rewrite
 
 
 def _padded(g: Rewriter, x: Value, pads: list[list[int]], op: Operator) -> Value:
     """By concatenation, since the compiler would fold a Pad back in."""
     for axis, amounts in enumerate(pads, start=1):
         ends = (x.narrow(axis, index, 1) for index in (0, x.shape[axis] - 1))
-        fillers = ends if op is ops.PoolMax2d else [g.constant(0.0)] * 2
+        fills = ends if op is ops.PoolMax2d else [g.constant(0.0)] * 2
         before, after = (
-            f.expand(*resized(x.shape, axis, n)) for f, n in zip(fillers, amounts, strict=True)
+            f.expand(*resized(x.shape, axis, n)) for f, n in zip(fills, amounts, strict=True)
         )
         encoding, x = x.tensor.encoding, g.concat([before, x, after], axis)
         x.tensor.encoding = encoding
@@ -47,9 +41,8 @@ def _is_overpadded(node: Node) -> bool:
 def _is_plain(node: Node) -> bool:
     taps, strides = _taps(node), node.params["stride"]
     is_square = len(set(taps)) == len(set(strides)) == 1 and len(taps) == 2
-    is_usual = (
-        is_square and strides[0] <= max(taps[0], 2) and node.inputs[0].shape[-1] > ops.FEW_CHANNELS
-    )
+    is_deep = node.inputs[0].shape[-1] > ops.FEW_CHANNELS
+    is_usual = is_square and is_deep and strides[0] <= max(taps[0], 2)
     # A pool's own padding is right only around an odd window, and there not at every stride.
     before = [pad[0] for pad in node.params["pad_amount"]]
     is_centred = [2 * amount + 1 for amount in before] == taps and max(strides) <= 2
@@ -76,6 +69,20 @@ def plain_windows(g: Rewriter, node: Node) -> Tensor:
     if node.op is ops.DepthWiseConv2d and x.shape[-1] == 1:
         node = replace(node, op=ops.Conv2d)
     return g.again(node, x.stored(), *node.inputs[1:], stride=strides, pad_amount=pads)
+
+
+def _is_a_padded_line(g: Rewriter, view: Node, conv: Node) -> bool:
+    batch, *sizes, _ = conv.output.shape
+    is_line = batch == min(sizes) == 1 and any(map(any, conv.params["pad_amount"]))
+    return is_line and (conv.needs_float or not conv.output.encoding)
+
+
+@rewrite(
+    Match((ops.Reshape, ops.Transpose), Match((ops.Conv2d, ops.DepthWiseConv2d))), _is_a_padded_line
+)
+def fence_padded_line(g: Rewriter, view: Node, conv: Node) -> Tensor:
+    """The compiler turns a padded fp16 row or column, and merges that wrongly with a view of it."""
+    return g.again(view, g.emit(ops.Maximum, conv.output, conv.output))
 
 
 @rewrite(Match(ops.Pad), when=lambda g, pad: any(pad.params["pad_amount"][-1]))

@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from hexport.backend.errors import QnnError
-from hexport.backend.ir.encoding import Array
-from hexport.backend.ir.graph import Graph, Node, Tensor
+from hexport.backend.ir import Array, Graph, Node, Tensor
 from hexport.backend.qnn.abi import Role, ffi
 from hexport.backend.qnn.library import configs, htp, libc
 from hexport.backend.qnn.marshal import Marshaller
@@ -59,17 +58,11 @@ def validate(soc: Soc, node: Node, constants: dict[Tensor, Array | None]) -> str
     filled = {t: np.zeros(t.shape, t.dtype) if x is None else x for t, x in constants.items()}
     marshaller = Marshaller(filled)
     try:
-        htp().call(
-            "validate_op",
-            htp().backend,
-            marshaller.op(node, node.op.name, functools.cache(marshaller.tensor)),
-        )
+        struct = marshaller.op(node, node.op.name, functools.cache(marshaller.tensor))
+        htp().call("validate_op", htp().backend, struct)
     except QnnError as error:
-        return (
-            htp().messages[0].splitlines()[0].split(" in the node")[0]
-            if htp().messages
-            else str(error)
-        )
+        said = htp().messages
+        return said[0].splitlines()[0].split(" in the node")[0] if said else str(error)
     return None
 
 
@@ -138,14 +131,10 @@ def compile_context(
     """Compile the graphs into one context binary. The constants' values are used up."""
     library, data = htp(), dict(zip(constants, values, strict=True))
     values.clear()
-    options, _memory = configs(
-        [(_SHARE_WEIGHTS, 1, 1)] if share_weights and len(graphs) > 1 else []
-    )
+    options, _memory = configs([(_SHARE_WEIGHTS, 1, 1)] * (share_weights and len(graphs) > 1))
     context = library.create("create_context", library.backend, _device(soc), options)
     try:
-        estimates = {
-            name: _add_graph(context, name, g, data, soc, dlbc) for name, g in graphs.items()
-        }
+        estimates = {n: _add_graph(context, n, g, data, soc, dlbc) for n, g in graphs.items()}
         size = ffi.new("uint64_t *")
         library.call("binary_size", context, size)
         binary = bytearray(size[0])
@@ -158,6 +147,4 @@ def compile_context(
         # The stock runtime hands out results in the binary's order, whatever their names.
         if [t.name for t in info.graphs[name].outputs] != [t.name for t in graph.outputs]:
             raise QnnError("QNN reordered the outputs, so the runtime would mix them up")
-    return Compiled(
-        binary, len(binary), info, {name: cost for name, cost in estimates.items() if cost}
-    )
+    return Compiled(binary, len(binary), info, {n: cost for n, cost in estimates.items() if cost})

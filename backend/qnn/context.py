@@ -62,9 +62,7 @@ class Context:
             target = library.backend, _device(emulated)
             library.call("load_context", *target, ffi.NULL, data, len(data), handle, ffi.NULL)
             resources.callback(_free, handle[0], data)
-            self._graphs = {
-                name: _LoadedGraph(handle[0], name, info) for name, info in self.info.graphs.items()
-            }
+            self._graphs = {n: _LoadedGraph(handle[0], n, g) for n, g in self.info.graphs.items()}
             if not emulated:
                 resources.enter_context(power.vote(performance_mode))
 
@@ -76,12 +74,12 @@ class Context:
         with library.lock:
             if not self.close.alive:
                 raise InvalidInputError("This model was closed.")
-            for struct, array in zip(graph.structs, arrays + outputs, strict=True):
-                if struct.size != array.nbytes:
+            for struct, x in zip(graph.structs, arrays + outputs, strict=True):
+                if struct.size != x.nbytes:
                     raise InvalidInputError(
-                        f"A delegate needs {struct.size} bytes, not {array.nbytes}."
+                        f"A delegate needs {struct.size} bytes, not {x.nbytes}."
                     )
-                struct.data = ffi.cast("void *", array.ctypes.data)
+                struct.data = ffi.cast("void *", x.ctypes.data)
             ends = graph.inputs, len(graph.inputs), graph.outputs, len(graph.outputs)
             library.call("execute", graph.handle, *ends, ffi.NULL, ffi.NULL)
         return outputs

@@ -175,6 +175,5 @@ def htp() -> Htp:
 
 @functools.cache
 def system() -> Library:
-    return Library(
-        "libQnnSystem.so", "QnnSystemInterface_getProviders", "SystemProvider", abi.SYSTEM_FUNCTIONS
-    )
+    entry = "QnnSystemInterface_getProviders"
+    return Library("libQnnSystem.so", entry, "SystemProvider", abi.SYSTEM_FUNCTIONS)

@@ -4,8 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from hexport.backend.ir.encoding import AnyEncoding, Array, Encoding
-from hexport.backend.ir.graph import Node, Tensor
+from hexport.backend.ir import AnyEncoding, Array, Encoding, Node, Tensor
 from hexport.backend.qnn import abi
 from hexport.backend.qnn.abi import Quantization, Role, ffi
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats.blob import Bytes
-from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import Tensor
+from hexport.backend.ir import Encoding, Tensor
 from hexport.backend.qnn import abi
 from hexport.backend.qnn.abi import ffi
 from hexport.backend.qnn.library import release, system, text
@@ -76,11 +75,8 @@ def describe(binary: Bytes) -> ContextInfo:
                 f"reads format {_INFO_VERSION}. Compile it again with a current QNN."
             )
         graphs = [info.graphs[index] for index in range(info.graph_count)]
-        return ContextInfo(
-            release(text(info.build)),
-            info.soc,
-            info.metadata[1] if info.metadata_size >= 8 else 0,
-            {text(graph.name): _graph(graph) for graph in graphs},
-        )
+        arch = info.metadata[1] if info.metadata_size >= 8 else 0
+        named = {text(graph.name): _graph(graph) for graph in graphs}
+        return ContextInfo(release(text(info.build)), info.soc, arch, named)
     finally:
         library.call("free", handle)

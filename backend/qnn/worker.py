@@ -10,11 +10,10 @@ import os
 import pickle
 import select
 import signal
-import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterable
-from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from typing import IO, Any, TypeVar
 
 from hexport.backend.errors import QnnError
@@ -49,13 +48,8 @@ def _environment() -> dict[str, str]:
 class _Child:
     def __init__(self) -> None:
         self.folder = library_folder().resolve()
-        self.process = subprocess.Popen(
-            [sys.executable, "-c", _START, *(Path(path).absolute() for path in sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=_environment(),
-        )
+        command = [sys.executable, "-c", _START, *map(os.path.abspath, sys.path)]
+        self.process = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=_environment())
         self.requests = _above_standard_streams(self.process.stdin, "wb")
         self.answers = _above_standard_streams(self.process.stdout, "rb")
 
@@ -112,10 +106,8 @@ class Worker:
     def start(self) -> _Child:
         """Have the child ready. Called early, it loads while the caller does other work."""
         with self._lock:
-            if self._child and (
-                self._child.folder != library_folder().resolve()
-                or self._child.process.poll() is not None
-            ):
+            child, folder = self._child, library_folder().resolve()
+            if child and (child.folder != folder or child.process.poll() is not None):
                 self._kill()
             self._child = self._child or _Child()
             return self._child

@@ -130,7 +130,10 @@ AWKWARD = {
 def test_awkward_ranges(name, scheme):
     model = AWKWARD[name]()
     plan = compiled_plan(model, X, scheme)
-    assert not plan.fallbacks or name == "tiny"  # Too small for the fp16 at its edges.
+    # Floats leave the NPU through fp16, which has no 1e-7: the CPU is right for the multiplication.
+    assert {f.operator for f in plan.fallbacks} <= (
+        {"aten.mul.Tensor"} if name == "tiny" else set()
+    )
     assert_matches(run_plan(plan, X), eager(model, X), 30)
 
 
@@ -151,7 +154,7 @@ def test_auto_finds_a_mix_that_a_recipe_repeats(tmp_path):
     model = nn.Sequential(*wide, *with_an_outlier())
     found = hexport.lower(model, X, SOC, "auto", [X])
     assert found.verify() >= 20
-    assert found.recipe.schemes != hexport.Recipe("fp16").schemes
+    assert "8a8w" in found.report.partitions[0].precisions, found.report
     found.recipe.save(tmp_path / "mix.toml")
     again = hexport.lower(model, X, SOC, tmp_path / "mix.toml", [X])
     assert again.report.partitions[0].precisions == found.report.partitions[0].precisions
@@ -189,7 +192,7 @@ def test_a_data_loader_with_a_short_last_batch():
 def test_training_recovers_accuracy_on_handwritten_digits():
     digits = load_digits()
     images, labels = torch.tensor(digits.data).float() / 16, torch.tensor(digits.target)
-    train = images[::2].contiguous(), labels[::2]
+    train, held_out = ((images[i:1796:2].contiguous(), labels[i:1796:2]) for i in (0, 1))
     model = nn.Sequential(nn.Linear(64, 5), nn.Tanh(), nn.Linear(5, 10))
 
     def fit(module, steps, rate):
@@ -197,7 +200,7 @@ def test_training_recovers_accuracy_on_handwritten_digits():
         for step in range(steps):
             optimizer.param_groups[0]["lr"] = rate * (1 - step / steps)
             optimizer.zero_grad()
-            F.cross_entropy(module(train[0]), train[1]).backward()
+            F.cross_entropy(module(train[0]), train[1], label_smoothing=0.05).backward()
             optimizer.step()
 
     def loss_after(steps):
@@ -207,10 +210,10 @@ def test_training_recovers_accuracy_on_handwritten_digits():
         fit(prepared, steps, 0.01)
         data = export_file(convert_pt2e(prepared), train[:1])
         assert placement(data) == (1, [])
-        return F.cross_entropy(stock.run(data, train[:1])[0], train[1])
+        return F.cross_entropy(stock.run(data, held_out[:1])[0], held_out[1])
 
     fit(model, 400, 0.05)
-    in_float = F.cross_entropy(model(train[0]), train[1])
+    in_float = F.cross_entropy(model(held_out[0]), held_out[1])
     untrained, trained = loss_after(0), loss_after(300)
     assert untrained - trained > (untrained - in_float) / 2 > 0
 

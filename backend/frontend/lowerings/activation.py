@@ -2,15 +2,11 @@
 
 from typing import Any
 
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Frame, Role, Value, aten, lowers
 from hexport.backend.frontend.lowerings.arithmetic import abs_, clamp
 from hexport.backend.frontend.lowerings.reduction import amax, total
 from hexport.backend.frontend.lowerings.transcendental import exp, expm1, log, log1p
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Frame, Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.graph import FLOAT
+from hexport.backend.ir import FLOAT, Operator, ops
 
 _SELU = 1.6732632423543772, 1.0507009873554805
 

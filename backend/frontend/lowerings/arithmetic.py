@@ -4,13 +4,8 @@ import math
 
 import numpy as np
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Operand, Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.graph import BOOL, FLOAT, INT
+from hexport.backend.frontend import Builder, Operand, Role, Unsupported, Value, aten, lowers
+from hexport.backend.ir import BOOL, FLOAT, INT, Operator, ops
 
 _LARGEST_UNROLLED_POWER = 16
 

@@ -5,15 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Unsupported, Value, aten, lowers
 from hexport.backend.frontend.lowerings.activation import softmax
 from hexport.backend.frontend.lowerings.comparison import is_minus_infinity
 from hexport.backend.frontend.lowerings.linear import matmul
 from hexport.backend.frontend.lowerings.reduction import all_
 from hexport.backend.frontend.lowerings.shape import repeat_interleave
-from hexport.backend.frontend.registry import aten, lowers
-from hexport.backend.frontend.value import Value
 from hexport.backend.ir.graph import BOOL, FLOAT
 
 
@@ -41,10 +38,8 @@ def attention(
     if dropout_p:
         raise Unsupported("attention with dropout is random")
     if enable_gqa:
-        key, value = (
-            repeat_interleave(g, shared, query.shape[-3] // shared.shape[-3], -3)
-            for shared in (key, value)
-        )
+        group = query.shape[-3]
+        key, value = (repeat_interleave(g, x, group // x.shape[-3], -3) for x in (key, value))
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     scores = matmul(g, query * scale, key.transpose())
     if is_causal:

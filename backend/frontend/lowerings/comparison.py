@@ -6,13 +6,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Operand, Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.graph import BOOL, FLOAT, HALF_MAX
+from hexport.backend.frontend import Builder, Operand, Role, Unsupported, Value, aten, lowers
+from hexport.backend.ir import BOOL, FLOAT, HALF_MAX, Operator, ops
 
 exact = partial(lowers, role=Role.FLOAT)
 

@@ -5,15 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Unsupported, Value, aten, lowers
 from hexport.backend.frontend.lowerings.linear import bias_or_zeros
 from hexport.backend.frontend.lowerings.padding import pad_axis
 from hexport.backend.frontend.lowerings.shape import flip, take
-from hexport.backend.frontend.registry import aten, lowers
-from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import FLOAT
+from hexport.backend.ir import FLOAT, ops
 
 Ints = int | Sequence[int]
 

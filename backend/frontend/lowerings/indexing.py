@@ -5,12 +5,9 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Frame, Role, Value, aten, lowers
 from hexport.backend.frontend.lowerings.shape import gather_along, take
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Frame, Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import BOOL
+from hexport.backend.ir import BOOL, ops
 
 moves = partial(lowers, role=Role.MOVE)
 

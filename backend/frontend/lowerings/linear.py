@@ -5,12 +5,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Frame, Value, aten, lowers
 from hexport.backend.frontend.lowerings.reduction import total
-from hexport.backend.frontend.registry import aten, lowers
-from hexport.backend.frontend.value import Frame, Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import FLOAT
+from hexport.backend.ir import FLOAT, ops
 
 
 def bias_or_zeros(g: Builder, bias: Value | None, channels: int) -> Value:

@@ -1,11 +1,9 @@
 """Losses that are sometimes part of a deployed model."""
 
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Role, Value, aten, lowers
 from hexport.backend.frontend.lowerings.arithmetic import abs_
 from hexport.backend.frontend.lowerings.indexing import gather, take_flat
 from hexport.backend.frontend.lowerings.reduction import mean, total
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Value
 from hexport.backend.ir.graph import FLOAT
 
 _NONE, _MEAN, _SUM = range(3)

@@ -6,14 +6,10 @@ from typing import Any
 
 import torch
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Frame, Unsupported, Value, aten, lowers
 from hexport.backend.frontend.lowerings.arithmetic import rsqrt
 from hexport.backend.frontend.lowerings.reduction import mean, var
-from hexport.backend.frontend.registry import aten, lowers
-from hexport.backend.frontend.value import Frame, Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.definition import Operator
+from hexport.backend.ir import Operator, ops
 
 Optional = Value | None
 

@@ -5,12 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Frame, Role, Value, aten, lowers
 from hexport.backend.frontend.lowerings.shape import take
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Frame, Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import FLOAT, resized
+from hexport.backend.ir import FLOAT, ops, resized
 
 _NUMPY_MODES: dict[str, Any] = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 

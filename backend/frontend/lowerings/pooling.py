@@ -10,19 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Role, Unsupported, Value, aten, lowers
 from hexport.backend.frontend.lowerings.convolution import Ints, per_axis
 from hexport.backend.frontend.lowerings.indexing import gather
 from hexport.backend.frontend.lowerings.linear import bias_or_zeros
 from hexport.backend.frontend.lowerings.reduction import amax, argmax, mean
 from hexport.backend.frontend.lowerings.resampling import resample
 from hexport.backend.frontend.lowerings.shape import take
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.graph import FLOAT
+from hexport.backend.ir import FLOAT, Operator, ops
 
 
 @dataclass(frozen=True)
@@ -94,9 +89,8 @@ def _slide(g: Builder, op: Operator, x: Value, windows: Sequence[_Window], **par
     params |= {"stride": [w.stride for w in windows], "pad_amount": [w.pads for w in windows]}
     if op is ops.DepthWiseConv2d:
         weights = g.constant(1 / math.prod(taps)).expand(*taps, 1, channels)
-        pooled = g.op(
-            op, images, weights, bias_or_zeros(g, None, channels), dilation=[1, 1], **params
-        )
+        bias = bias_or_zeros(g, None, channels)
+        pooled = g.op(op, images, weights, bias, dilation=[1, 1], **params)
     else:
         pooled = g.op(op, images, filter_size=taps, **params)
     return pooled.movedim(-1, 1).reshape(*x.shape[:-2], *steps)

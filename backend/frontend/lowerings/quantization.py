@@ -7,14 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Operand, Role, Unsupported, Value, lowers
 from hexport.backend.frontend.lowerings.arithmetic import clamp
-from hexport.backend.frontend.registry import Role, lowers
-from hexport.backend.frontend.value import Operand, Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.encoding import ChannelEncoding, Encoding
-from hexport.backend.ir.graph import FLOAT
+from hexport.backend.ir import FLOAT, ChannelEncoding, Encoding, ops
 
 quantized = torch.ops.quantized_decomposed
 marks = partial(lowers, role=Role.MOVE)
@@ -82,13 +77,12 @@ def dequantize(
     source = g.producers.get(x.tensor)
     if source and source.inputs[0].name and source.inputs[0].dtype == encoding.dtype:
         source.inputs[0].encoding = encoding  # An integer input of the delegate itself.
-        real = g.emit(ops.Cast, *source.inputs, dtype=FLOAT, encoding=encoding.unsigned())
-        return Value(g, real, x.layout)
+        read = g.emit(ops.Cast, *source.inputs, dtype=FLOAT, encoding=encoding.unsigned())
+        return Value(g, read, x.layout)
     if encoding.bits > 8:
         raise Unsupported("fp16 cannot hold these integers on their way to being dequantized")
-    return ((x - encoding.zero_point) * encoding.scale).apply(
-        ops.Cast, encoding=encoding.unsigned()
-    )
+    real = (x - encoding.zero_point) * encoding.scale
+    return real.apply(ops.Cast, encoding=encoding.unsigned())
 
 
 @marks(quantized.dequantize_per_channel)

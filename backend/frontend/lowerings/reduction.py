@@ -7,16 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Frame, Role, Unsupported, Value, aten, lowers
 from hexport.backend.frontend.lowerings.arithmetic import abs_, clamp, power, sqrt
 from hexport.backend.frontend.lowerings.shape import take
 from hexport.backend.frontend.lowerings.transcendental import exp, log
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Frame, Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.graph import BOOL, FLOAT, INT, Tensor
+from hexport.backend.ir import BOOL, FLOAT, INT, Operator, Tensor, ops
 
 Dims = int | Sequence[int] | None
 
@@ -62,9 +57,7 @@ def _as(x: Value, dtype: torch.dtype | None) -> Value:
 
 
 @lowers(aten.sum.default, aten.sum.dim_IntList)
-def total(
-    g: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None
-) -> Value:
+def total(g: Builder, x: Value, dims: Dims = (), keepdim: bool = False, dtype: Any = None) -> Value:
     x = _as(x, dtype)
     if x.dtype == INT:
         return _fold(g, ops.Add, x, dims, keepdim)
@@ -73,16 +66,12 @@ def total(
 
 
 @lowers(aten.mean.default, aten.mean.dim)
-def mean(
-    g: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None
-) -> Value:
+def mean(g: Builder, x: Value, dims: Dims = (), keepdim: bool = False, dtype: Any = None) -> Value:
     return _reduce(g, ops.ReduceMean, x.to(FLOAT), dims, keepdim)
 
 
 @lowers(aten.prod.default, aten.prod.dim_int, role=Role.FLOAT)
-def prod(
-    g: Builder, x: Value, dims: Dims = None, keepdim: bool = False, dtype: Any = None
-) -> Value:
+def prod(g: Builder, x: Value, dims: Dims = (), keepdim: bool = False, dtype: Any = None) -> Value:
     return _fold(g, ops.Multiply, _as(x, dtype), dims, keepdim)
 
 

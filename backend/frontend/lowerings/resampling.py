@@ -9,18 +9,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Role, Unsupported, Value, aten, lowers
 from hexport.backend.frontend.lowerings.linear import linear
 from hexport.backend.frontend.lowerings.padding import pad_axis
 from hexport.backend.frontend.lowerings.reduction import total
 from hexport.backend.frontend.lowerings.shape import take
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.definition import Operator
-from hexport.backend.ir.encoding import Array
-from hexport.backend.ir.graph import FLOAT, resized
+from hexport.backend.ir import FLOAT, Array, Operator, ops, resized
 
 _GRID_MODES = 2  # Bilinear and nearest; HTP has no bicubic.
 
@@ -58,10 +52,8 @@ def _upsample(target: Any, mode: str, g: Builder, x: Value, *arguments: Any) -> 
 
     weights = [_weights(partial(along, axis), x, axis) for axis in axes]
     if x.rank == 4 and x.dtype == FLOAT and mode in ("nearest", "bilinear"):
-        params: dict[str, Any] = {
-            "align_corners": corners,
-            "half_pixel_centers": mode != "nearest" and not corners,
-        }
+        centred = mode != "nearest" and not corners
+        params: dict[str, Any] = {"align_corners": corners, "half_pixel_centers": centred}
         op = ops.ResizeBilinear if mode == "bilinear" else ops.ResizeNearestNeighbor
         if all(_is_native(op, matrix, corners) for matrix in weights):
             shape = (x.shape[0], *size, x.shape[1])

@@ -5,18 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Frame, Operand, Role, Unsupported, Value, aten, lowers
 from hexport.backend.frontend.layout import inverse
 from hexport.backend.frontend.lowerings.indexing import AdvancedIndex, cropped_to, wrapped
 from hexport.backend.frontend.lowerings.linear import matmul
 from hexport.backend.frontend.lowerings.padding import pad_axis
 from hexport.backend.frontend.lowerings.reduction import total
 from hexport.backend.frontend.lowerings.shape import take
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Frame, Operand, Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import BOOL, INT, resized
+from hexport.backend.ir import BOOL, INT, ops, resized
 
 _LARGEST_ONE_HOT = 1 << 22
 
@@ -35,12 +31,9 @@ def put_along(g: Builder, x: Value, dim: int, index: Value, rows: Value, add: bo
         positions = np.arange(size)
         positions[index.array()] = size + np.arange(index.size)
         return _mixed(g, x, rows, dim, positions)
-    if (
-        index.size == 1 and not add
-    ):  # A cache's usual update; a select is far faster than a scatter.
-        here = (
-            g.constant(np.arange(size)).eq(index).reshape(size, *[1] * (x.rank - 1 - x.axis(dim)))
-        )
+    if index.size == 1 and not add:  # A cache's usual update: a select is faster than a scatter.
+        here = g.constant(np.arange(size)).eq(index)
+        here = here.reshape(size, *[1] * (x.rank - 1 - x.axis(dim)))
         return g.where(here, rows, x)
     moved = x.movedim(dim, 0)
     table, rows = moved.reshape(size, -1), rows.movedim(dim, 0).reshape(index.size, -1)
@@ -95,9 +88,7 @@ def index_copy(g: Builder, x: Value, dim: int, index: Value, source: Value) -> V
 
 
 @lowers(aten.index_add.default)
-def index_add(
-    g: Builder, x: Value, dim: int, index: Value, source: Value, alpha: float = 1
-) -> Value:
+def index_add(g: Builder, x: Value, dim: int, index: Value, source: Value, alpha: Any = 1) -> Value:
     return _write(g, x, dim, index, source * alpha, add=True)
 
 
@@ -109,7 +100,7 @@ def slice_scatter(
     dim: int = 0,
     start: Any = None,
     end: Any = None,
-    step: int = 1,
+    step: Any = 1,
 ) -> Value:
     index = g.constant(np.arange(x.shape[dim])[start:end:step])
     return index_copy(g, x, dim, index, src.to(x.dtype))

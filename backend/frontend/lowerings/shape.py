@@ -9,12 +9,8 @@ import executorch.exir.passes.dim_order_ops_registry  # noqa: F401 - defines the
 import numpy as np
 import torch
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Frame, Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import INT, resized
+from hexport.backend.frontend import Builder, Frame, Role, Unsupported, Value, aten, lowers
+from hexport.backend.ir import INT, ops, resized
 
 moves = partial(lowers, role=Role.MOVE)
 _MOST_SLICES = 4

@@ -4,13 +4,9 @@ import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from hexport.backend.errors import Unsupported
-from hexport.backend.frontend.builder import Builder
+from hexport.backend.frontend import Builder, Role, Unsupported, Value, aten, lowers
 from hexport.backend.frontend.lowerings.arithmetic import abs_, clamp, sign, sqrt
-from hexport.backend.frontend.registry import Role, aten, lowers
-from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ops
-from hexport.backend.ir.graph import FLOAT, HALF_TINY
+from hexport.backend.ir import FLOAT, HALF_TINY, ops
 
 formula = partial(lowers, role=Role.FLOAT)
 
@@ -101,9 +97,8 @@ def tan(g: Builder, x: Value) -> Value:
     angle = rest - turns * (math.pi - 3.140625)
     side = sign(g, angle)
     to_pole = 1.5703125 - rest * side + (turns * side + 0.5) * (math.pi - 3.140625)
-    sine, cosine = (
-        a * _polynomial(a * a, (1, -1 / 6, 1 / 120, -1 / 5040)) for a in (angle, to_pole)
-    )
+    terms = 1, -1 / 6, 1 / 120, -1 / 5040
+    sine, cosine = (a * _polynomial(a * a, terms) for a in (angle, to_pole))
     return sine / cosine
 
 

@@ -24,12 +24,12 @@ def _slices(ranges: Any) -> tuple[slice, ...]:
     return tuple(slice(*bounds) for bounds in ranges.tolist())
 
 
-def _space_to_depth(x: torch.Tensor, block_size: list[int]) -> torch.Tensor:
+def _to_depth(x: torch.Tensor, block_size: list[int]) -> torch.Tensor:
     blocks = x.unflatten(2, (-1, block_size[1])).unflatten(1, (-1, block_size[0]))
     return blocks.transpose(2, 3)
 
 
-def _in_blocks(x: Shape, block_size: list[int]) -> Shape:
+def _deepened(x: Shape, block_size: list[int]) -> Shape:
     height, width = block_size
     return x[0], x[1] // height, x[2] // width, x[3] * height * width
 
@@ -69,9 +69,7 @@ Pad = _rearrangement(
     shape=lambda x, scheme, pad_amount: tuple(map(sum, pad_amount, x)),
     bounds=lambda _, x: either(x, Bounds(0, 0, 1)), joins=True,
 )  # fmt: skip
-SpaceToDepth = _rearrangement(
-    "SpaceToDepth", _space_to_depth, shape=_in_blocks, parameters=("block_size",)
-)
+SpaceToDepth = _rearrangement("SpaceToDepth", _to_depth, shape=_deepened, parameters=["block_size"])
 Concat = _pick(
     "Concat", lambda *parts, axis: torch.cat(parts, axis), lambda _, *parts: either(*parts),
     lambda *parts, axis: resized(parts[0], axis, sum(part[axis] for part in parts)),

@@ -33,13 +33,12 @@ def _model_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="a data file, a folder of them, or an input list",
     )
+    repeated: dict[str, Any] = {"action": "append", "default": [], "type": _input_range}
     add(
         "--input-range",
-        action="append",
-        default=[],
-        type=_input_range,
         metavar="NAME=LOW:HIGH",
-        help="the values that an input can take, by its name or position",
+        help="an input's values, by name or position",
+        **repeated,
     )
     add("--thorough", action="store_true", help="round weights with GPTQ: slower, more accurate")
     add("--keep-on-cpu", nargs="+", default=[], metavar="NAME", help="modules or operators")
@@ -52,11 +51,7 @@ def _model_arguments(parser: argparse.ArgumentParser) -> None:
 def _device_arguments(parser: argparse.ArgumentParser, **device: Any) -> None:
     add = parser.add_argument
     add("--device", metavar="SERIAL", **device)
-    add(
-        "--sdk",
-        metavar="FOLDER",
-        help="Qualcomm's SDK, for its Android files (default: QNN_SDK_ROOT)",
-    )
+    add("--sdk", metavar="FOLDER", help="Qualcomm's SDK, for Android (default: QNN_SDK_ROOT)")
     add("--runner", metavar="FILE", help="ExecuTorch's qnn_executor_runner (default: qnn-net-run)")
     add("--soc", help="the SoC, if the device does not say")
 
@@ -67,31 +62,22 @@ def _min_sqnr(text: str) -> float | None:
 
 def parser() -> argparse.ArgumentParser:
     raw = argparse.RawDescriptionHelpFormatter
+    about = "PyTorch models on Qualcomm's Hexagon NPU."
     root = argparse.ArgumentParser(
-        "hexport",
-        description="PyTorch models on Qualcomm's Hexagon NPU.",
-        epilog=_EPILOG,
-        formatter_class=raw,
+        "hexport", description=about, epilog=_EPILOG, formatter_class=raw
     )
     root.add_argument("--version", action="version", version=__version__)
     commands = root.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str, example: str) -> argparse.ArgumentParser:
-        parser = commands.add_parser(
-            name,
-            help=summary,
-            description=summary,
-            epilog=f"example: hexport {name} {example}",
-            formatter_class=raw,
-        )
+        parser = commands.add_parser(name, help=summary, description=summary, formatter_class=raw)
+        parser.epilog = f"example: hexport {name} {example}"
         parser.add_argument("--json", action="store_true", help="print the result as JSON")
         return parser
 
     one_device = {"nargs": "?", "const": "", "help": "use a device over adb; alone, the only one"}
     least: dict[str, Any] = {"type": _min_sqnr, "default": argparse.SUPPRESS, "metavar": "DB"}
-    lower = command(
-        "lower", "compile a model to a .pte, and check it", "Conv2dSequential -p 8a8w -o model.pte"
-    )
+    lower = command("lower", "compile a model to a .pte, and check it", "Conv2dSequential -p 8a8w")
     _model_arguments(lower)
     add = lower.add_argument
     add("-o", "--output", metavar="FILE", help="default: the model's name, with .pte")
@@ -104,24 +90,16 @@ def parser() -> argparse.ArgumentParser:
     add("--bundle", metavar="FILE", help="also write a test bundle")
     add("--save-recipe", metavar="FILE", help="also write the precision of each part")
 
-    run = command(
-        "run", "run a .pte or a test bundle, here or on a device", "model.pte -i x.npy -o y.npz"
-    )
+    run = command("run", "run a .pte or a bundle, here or on a device", "a.pte -i x.npy -o y.npz")
     add = run.add_argument
     add("file")
-    add(
-        "-i",
-        "--input",
-        nargs="+",
-        metavar="FILE",
-        help="data files or an input list (default: noise)",
-    )
+    add("-i", "--input", nargs="+", metavar="FILE", help="data files or an input list; else noise")
     add("-o", "--output", metavar="FILE", help="write the outputs as .npz")
     add(
         "--expected",
         nargs="+",
         metavar="FILE",
-        help="outputs to compare with (on a device, default: the emulator's)",
+        help="outputs to match; on a device, else the emulator's",
     )
     add("--min-sqnr", help="the least agreement to accept (default: 20), or none", **least)
     add("--method", help="default: forward, or the only one")
@@ -129,31 +107,20 @@ def parser() -> argparse.ArgumentParser:
     add("--timeout", type=float, default=120, help="seconds on a device (default: %(default)s)")
     _device_arguments(run, **one_device)
 
-    compare = command(
-        "compare", "name the first layer that differs from PyTorch", "model.pt2 --html layers.html"
-    )
+    compare = command("compare", "name the first layer unlike PyTorch's", "a.pt2 --html a.html")
     _model_arguments(compare)
-    compare.add_argument(
-        "--threshold", type=float, metavar="DB", help="default: 30, or 12 quantized"
-    )
+    compare.add_argument("--threshold", type=float, metavar="DB", help="default: 30, quantized 12")
 
-    command("inspect", "describe a .pte, a context binary or a bundle", "model.pte").add_argument(
-        "file"
-    )
+    inspect = command("inspect", "describe a .pte, a context binary or a bundle", "model.pte")
+    inspect.add_argument("file")
 
     extract = command("extract", "take the context binaries out of a .pte", "model.pte -o contexts")
     extract.add_argument("file")
     extract.add_argument("-o", "--output", default=".", metavar="FOLDER", help="default: here")
 
-    test = command(
-        "test", "run the zoo or test bundles", "--device A B --sdk ~/qairt --junit out.xml"
-    )
-    test.add_argument(
-        "targets",
-        nargs="*",
-        metavar="NAME",
-        help="bundles, folders of them, or zoo names (default: the zoo)",
-    )
+    test = command("test", "run the zoo or test bundles", "--device A B --junit out.xml")
+    what = "bundles, folders of them, or zoo names (default: the zoo)"
+    test.add_argument("targets", nargs="*", metavar="NAME", help=what)
     test.add_argument("-p", "--precision", nargs="+", default=["fp16"], help="for the zoo")
     test.add_argument("--junit", metavar="FILE", help="write JUnit XML")
     _device_arguments(test, nargs="*", help="devices to share the work; alone, all of them")

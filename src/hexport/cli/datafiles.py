@@ -19,6 +19,7 @@ from hexport.runtime import tensors
 
 MAX_BYTES = 4 * 2**30
 _MAX_LIST_BYTES = 64 * 2**20
+_GROUPS = tuple, list, Mapping
 _SUFFIXES = (".npy", ".npz", ".pt")
 
 
@@ -45,9 +46,7 @@ def _arrays(path: Path) -> Any:
 
 def _from_arrays(path: Path) -> list[Any]:
     if path.stat().st_size > MAX_BYTES:
-        raise InvalidInputError(
-            f"{path} is over the limit of 4 GiB. Split it into a folder of files."
-        )
+        raise InvalidInputError(f"{path} is over the limit of 4 GiB. Split it into several files.")
     try:
         loaded = _arrays(path)
     except pickle.UnpicklingError:
@@ -56,9 +55,7 @@ def _from_arrays(path: Path) -> list[Any]:
         raise InvalidInputError(
             f"Cannot read {path}: {str(error).splitlines()[0] if str(error) else 'it is damaged'}"
         ) from None
-    is_several = isinstance(loaded, list) and all(
-        isinstance(item, tuple | list | Mapping) for item in loaded
-    )
+    is_several = isinstance(loaded, list) and all(isinstance(x, _GROUPS) for x in loaded)
     return loaded if is_several else [loaded]
 
 
@@ -108,13 +105,9 @@ def _from_list(path: Path, wanted: Sequence[Wanted]) -> Iterator[tuple[torch.Ten
                 )
             if {name for name, _ in entries} == {each.name for each in wanted}:
                 entries = [(each.name, dict(entries)[each.name]) for each in wanted]
-            elif (
-                len(entries) > 1
-                and any(name for name, _ in entries)
-                and all(each.name for each in wanted)
-            ):
+            elif len(entries) > 1 and any(dict(entries)) and all(each.name for each in wanted):
                 raise InvalidInputError(
-                    f"the inputs are named {', '.join(each.name for each in wanted)}."
+                    f"the inputs are named {', '.join(w.name for w in wanted)}."
                 )
             yield tuple(_raw(file, each) for (_, file), each in zip(entries, wanted, strict=True))
         except InvalidInputError as error:
@@ -129,11 +122,7 @@ def samples(source: files.PathLike, wanted: Sequence[Wanted] = ()) -> Iterator[A
     """Each set of inputs in a file, an input list, or a folder of files."""
     path = Path(source)
     if path.is_dir():
-        found = [
-            f
-            for f in path.iterdir()
-            if f.suffix.lower() in _SUFFIXES and not f.name.startswith(".")
-        ]
+        found = [f for f in path.glob("[!.]*") if f.suffix.lower() in _SUFFIXES]
         if not found:
             raise InvalidInputError(f"{path} has no {', '.join(_SUFFIXES)} files.")
         for file in sorted(found, key=_in_counting_order):
@@ -145,9 +134,7 @@ def samples(source: files.PathLike, wanted: Sequence[Wanted] = ()) -> Iterator[A
     elif path.suffix.lower() == ".txt":
         yield from _from_list(path, wanted)
     else:
-        raise InvalidInputError(
-            f"{path} is not a {', '.join(_SUFFIXES)} file, or a .txt input list."
-        )
+        raise InvalidInputError(f"{path} is not a {', '.join(_SUFFIXES)} file, or a .txt list.")
 
 
 def example(sources: Sequence[files.PathLike], wanted: Sequence[Wanted] = ()) -> Any:

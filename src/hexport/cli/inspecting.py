@@ -22,9 +22,8 @@ def extract(arguments: Namespace) -> Outcome:
 def doctor(arguments: Namespace) -> Outcome:
     findings, hint = list(checks.host()), ["Add --device to check a device too."]
     if arguments.device is not None:
-        findings += checks.device(
-            arguments.device or None, arguments.sdk, arguments.runner, arguments.soc
-        )
+        where = arguments.device or None, arguments.sdk, arguments.runner, arguments.soc
+        findings += checks.device(*where)
         hint = []
     text = "\n".join([*map(str, findings), *hint])
     return Outcome(text, [asdict(finding) for finding in findings], all(f.ok for f in findings))

@@ -23,20 +23,14 @@ from hexport.runtime.tensors import type_name
 def _wanted(model: Any, given: Any) -> list[datafiles.Wanted]:
     if isinstance(model, ExportedProgram):
         names = list(map(str, model.graph_signature.user_inputs))
-        given = (
-            given if given is not None else model.example_inputs and Inputs(*model.example_inputs)
-        )
+        if given is None:
+            given = model.example_inputs and Inputs(*model.example_inputs)
     else:
-        names = list(
-            given if isinstance(given, Mapping) else inspect.signature(model.forward).parameters
-        )
+        names = list(given if isinstance(given, Mapping) else _parameters(model))
     flat = [] if given is None else Inputs.of(given).flat
     names = names if len(names) >= len(flat) else [""] * len(flat)
-    return [
-        datafiles.Wanted(name, type_name(x), x.shape)
-        for name, x in zip(names, flat, strict=False)
-        if isinstance(x, torch.Tensor)
-    ]
+    named = ((name, x) for name, x in zip(names, flat, strict=False) if torch.is_tensor(x))
+    return [datafiles.Wanted(name, type_name(x), x.shape) for name, x in named]
 
 
 class _Rereadable:
@@ -57,28 +51,19 @@ def _request(arguments: Namespace) -> tuple[model_sources.Source, dict[str, Any]
     if inputs is None and not isinstance(source.model, ExportedProgram):
         raise InvalidInputError("Give --input, or have the factory return (model, inputs).")
     wanted = _wanted(source.model, inputs)
-    if isinstance(inputs, Mapping) and not inputs.keys() <= _parameters(source.model):
-        inputs = tuple(
-            inputs.values()
-        )  # Names in a file that are not the model's give only an order.
-    settings = {
-        name: getattr(arguments, name)
-        for name in "precision thorough keep_on_cpu rewrites skip_passes print_passes".split()
-    }
-    settings["input_ranges"] = {
-        int(name) if name.isdecimal() else name: limits for name, limits in arguments.input_range
-    }
-    calibration = (
-        _Rereadable(arguments.calibration, wanted) if arguments.calibration else source.calibration
-    )
+    if isinstance(inputs, Mapping) and not inputs.keys() <= set(_parameters(source.model)):
+        inputs = tuple(inputs.values())  # Names that are not the model's give only an order.
+    shared = "precision thorough keep_on_cpu rewrites skip_passes print_passes".split()
+    settings = {name: getattr(arguments, name) for name in shared}
+    settings["input_ranges"] = {int(n) if n.isdecimal() else n: r for n, r in arguments.input_range}
+    path = arguments.calibration
+    calibration = _Rereadable(path, wanted) if path else source.calibration
     return source, settings | {"example_inputs": inputs, "soc": soc, "calibration": calibration}
 
 
-def _parameters(model: Any) -> set[str]:
+def _parameters(model: Any) -> list[str]:
     return (
-        set()
-        if isinstance(model, ExportedProgram)
-        else set(inspect.signature(model.forward).parameters)
+        [] if isinstance(model, ExportedProgram) else [*inspect.signature(model.forward).parameters]
     )
 
 
@@ -87,15 +72,13 @@ def _write_page(path: str, lowered: hexport.Lowered, comparison: hexport.Compari
 
 
 def lower(arguments: Namespace) -> Outcome:
-    for path in filter(
-        None, (arguments.output, arguments.html, arguments.bundle, arguments.save_recipe)
-    ):
+    outputs = arguments.output, arguments.html, arguments.bundle, arguments.save_recipe
+    for path in filter(None, outputs):
         files.require_folder_of(path)
     source, settings = _request(arguments)
     own = ("strict", "tune", "integer_io", "cpu_copy", "min_sqnr")
-    lowered = hexport.lower(
-        source.model, **settings, **{n: v for n, v in vars(arguments).items() if n in own}
-    )
+    more = {name: value for name, value in vars(arguments).items() if name in own}
+    lowered = hexport.lower(source.model, **settings, **more)
     if arguments.verify and lowered.report.measured_sqnr is None:
         with stage("Checking on the emulator"):
             lowered.verify()
@@ -112,9 +95,8 @@ def lower(arguments: Namespace) -> Outcome:
             lowered,
             hexport.compare(source.model, **settings) if arguments.verify else None,
         )
-    return Outcome(
-        f"{lowered.report}\nWrote {output}", lowered.report.to_dict() | {"output": output}
-    )
+    report = lowered.report
+    return Outcome(f"{report}\nWrote {output}", report.to_dict() | {"output": output})
 
 
 def compare(arguments: Namespace) -> Outcome:
@@ -124,6 +106,5 @@ def compare(arguments: Namespace) -> Outcome:
         floor: dict[str, Any] = {} if arguments.precision == "auto" else {"min_sqnr": None}
         _write_page(arguments.html, hexport.lower(source.model, **settings, **floor), comparison)
     wrong = comparison.first_wrong
-    return Outcome(
-        str(comparison), asdict(comparison) | {"first_wrong": wrong and asdict(wrong)}, not wrong
-    )
+    data = asdict(comparison) | {"first_wrong": wrong and asdict(wrong)}
+    return Outcome(str(comparison), data, not wrong)

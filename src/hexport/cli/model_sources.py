@@ -45,9 +45,8 @@ def _from_factory(text: str) -> Source:
     module, _, name = text.partition(":")
     sys.path.insert(0, str(Path.cwd()))
     try:
-        factory = getattr(
-            importlib.import_module(module.removesuffix(".py").replace("/", ".")), name
-        )
+        home = importlib.import_module(module.removesuffix(".py").replace("/", "."))
+        factory = getattr(home, name)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise InvalidInputError(f"Cannot find {text}: {error}") from None
     made = factory if isinstance(factory, torch.nn.Module) else factory()
@@ -88,13 +87,10 @@ def _from_hub(name: str, has_inputs: bool) -> Source:
     except (OSError, ValueError) as error:
         raise InvalidInputError(f"Cannot load {name}: {str(error).splitlines()[0]}") from None
     if "decoder_input_ids" in inspect.signature(model.forward).parameters:
-        model = (
-            model.get_encoder()
-        )  # A decoder needs a loop around it, which is the user's to write.
+        model = model.get_encoder()  # A decoder needs a loop around it, which is the user's.
     model.config.use_cache = False
-    return Source(
-        Path(name).name, model, None if has_inputs else _example_for(name, model, transformers)
-    )
+    inputs = None if has_inputs else _example_for(name, model, transformers)
+    return Source(Path(name).name, model, inputs)
 
 
 def find(text: str, has_inputs: bool) -> Source:
@@ -104,12 +100,9 @@ def find(text: str, has_inputs: bool) -> Source:
     if text.startswith("hf:"):
         return _from_hub(text.removeprefix("hf:"), has_inputs)
     if Path(text).is_file():
-        raise InvalidInputError(
-            f"{text} is not a .pt2 file. Save a model as one with torch.export.save."
-        )
+        raise InvalidInputError(f"{text} is not a .pt2 file. Save one with torch.export.save.")
     if ":" in text:
         return _from_factory(text)
     specimen = importlib.import_module("hexport.test_models.zoo").find(text)
-    return Source(
-        specimen.module.__name__, specimen.build(), specimen.inputs(), specimen.calibration()
-    )
+    name = specimen.module.__name__
+    return Source(name, specimen.build(), specimen.inputs(), specimen.calibration())

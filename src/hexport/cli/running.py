@@ -28,11 +28,8 @@ def _noise(spec: Any) -> Any:
     if not isinstance(spec, pte.TensorSpec):
         return spec
     dtype, generator = getattr(torch, spec.dtype), torch.Generator().manual_seed(0)
-    return (
-        torch.randn(spec.shape, generator=generator)
-        if dtype.is_floating_point
-        else torch.ones(spec.shape)
-    ).to(dtype)
+    noise = torch.randn(spec.shape, generator=generator)
+    return (noise if dtype.is_floating_point else torch.ones(spec.shape)).to(dtype)
 
 
 def _inputs(arguments: Namespace, method: str, spec: pte.MethodSpec) -> list[Any]:
@@ -40,11 +37,8 @@ def _inputs(arguments: Namespace, method: str, spec: pte.MethodSpec) -> list[Any
     if not arguments.input:
         return [_noise(each) for each in specs]
     names = nesting.input_names(spec)
-    wanted = [
-        datafiles.Wanted(name, s.dtype, s.shape)
-        for name, s in zip(names, specs, strict=True)
-        if isinstance(s, pte.TensorSpec)
-    ]
+    named = ((n, s) for n, s in zip(names, specs, strict=True) if isinstance(s, pte.TensorSpec))
+    wanted = [datafiles.Wanted(name, s.dtype, s.shape) for name, s in named]
     given = datafiles.example(arguments.input, wanted)
     if isinstance(given, Mapping) and given.keys() == set(names):
         given = [given[name] for name in names]
@@ -67,18 +61,17 @@ def _run_here(data: blob.Bytes, method: str, inputs: list[Any]) -> tuple[list[An
 
 def _save(path: str, outputs: list[Any]) -> None:
     buffer = io.BytesIO()
-    arrays = (
-        np.asarray(x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x) for x in outputs
-    )
+    arrays = [
+        np.asarray(x.float() if getattr(x, "dtype", 0) == torch.bfloat16 else x) for x in outputs
+    ]
     np.savez(buffer, **{f"output_{index}": array for index, array in enumerate(arrays)})  # type: ignore[arg-type]
     files.write(path, buffer.getbuffer())
 
 
 def _replay(data: blob.Bytes, device: Device | None) -> Outcome:
     scores = bundle.Bundle.load(data).replay(device)
-    return Outcome(
-        "\n".join(f"case {n}: {db:.1f} dB" for n, db in enumerate(scores)), {"sqnr": scores}
-    )
+    text = "\n".join(f"case {n}: {db:.1f} dB" for n, db in enumerate(scores))
+    return Outcome(text, {"sqnr": scores})
 
 
 def run(arguments: Namespace) -> Outcome:
@@ -92,17 +85,12 @@ def run(arguments: Namespace) -> Outcome:
     if method not in methods:
         raise InvalidInputError(f"Choose one of {list(methods)} with --method.")
     inputs = _inputs(arguments, method, methods[method])
-    expected = (
-        pytree.tree_leaves(datafiles.example(arguments.expected)) if arguments.expected else None
-    )
+    expected = arguments.expected and pytree.tree_leaves(datafiles.example(arguments.expected))
     against, latency = "the expected outputs", None
     if device:
         result = device.run(data, inputs, method, arguments.iterations, arguments.timeout)
-        outputs, latency, where = (
-            result.outputs,
-            result.latency,
-            f"{device.serial} ({device.soc.name})",
-        )
+        outputs, latency = result.outputs, result.latency
+        where = f"{device.serial} ({device.soc.name})"
         if expected is None and is_emulated():
             expected, against = _run_here(data, method, inputs)
             expected = as_real(expected, contexts.edge_encodings(method, methods[method])[1])
@@ -110,10 +98,8 @@ def run(arguments: Namespace) -> Outcome:
         outputs, where = _run_here(data, method, inputs)
     if arguments.output:
         _save(arguments.output, outputs)
-    described = [
-        {"dtype": tensors.type_name(x), "shape": list(x.shape)}
-        for x in map(torch.as_tensor, outputs)
-    ]
+    given = map(torch.as_tensor, outputs)
+    described = [{"dtype": tensors.type_name(x), "shape": list(x.shape)} for x in given]
     lines = [f"Ran {method} on {where}{'' if arguments.input else ', on noise'}"]
     lines += [f"output {n}: {each['dtype']}{each['shape']}" for n, each in enumerate(described)]
     sqnr, least = None, vars(arguments).get("min_sqnr", _LEAST_AGREEMENT_DB)
@@ -121,15 +107,8 @@ def run(arguments: Namespace) -> Outcome:
         sqnr = bundle.score(data, bundle.Case(method, inputs, expected), outputs)
         lines.append(f"{sqnr:.1f} dB against {against}")
     if latency:
-        lines.append(
-            f"warm-up {latency.warm_up:.2f} ms, median {latency.median:.2f} ms, "
-            f"p90 {latency.p90:.2f} ms"
-        )
-    summary = {
-        "method": method,
-        "on": where,
-        "outputs": described,
-        "sqnr": sqnr,
-        "latency_ms": latency and asdict(latency),
-    }
+        times = "warm-up {warm_up:.2f} ms, median {median:.2f} ms, p90 {p90:.2f} ms"
+        lines.append(times.format(**asdict(latency)))
+    summary = {"method": method, "on": where, "outputs": described, "sqnr": sqnr}
+    summary["latency_ms"] = latency and asdict(latency)
     return Outcome("\n".join(lines), summary, sqnr is None or least is None or sqnr >= least)

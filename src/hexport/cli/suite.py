@@ -47,8 +47,7 @@ def test_model(name: str, precision: str, record_property: Any) -> None:
     specimen, device = zoo.find(name), _device()
     soc = device.soc if device else _settings["soc"] or DEFAULT_SOC
     least = _LEAST_DB.get(precision, _LEAST_QUANTIZED_DB)
-    lowered = lower(
-        specimen.build(), specimen.inputs(), soc, precision, specimen.calibration(), min_sqnr=least
-    )
+    model, inputs, calibration = specimen.build(), specimen.inputs(), specimen.calibration()
+    lowered = lower(model, inputs, soc, precision, calibration, min_sqnr=least)
     assert all(f.reason == SCALES_AN_END for f in lowered.report.fallbacks), str(lowered.report)
     _replay(lowered.bundle(), record_property)

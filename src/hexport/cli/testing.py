@@ -26,11 +26,7 @@ _PYTEST = (
 def _cases(arguments: Namespace) -> list[tuple[str, str]]:
     paths = [Path(target) for target in arguments.targets if Path(target).exists()]
     names = [target for target in arguments.targets if not Path(target).exists()]
-    bundles = [
-        found
-        for path in paths
-        for found in (sorted(path.glob("*.zip")) if path.is_dir() else [path])
-    ]
+    bundles = [f for p in paths for f in (sorted(p.glob("*.zip")) if p.is_dir() else [p])]
     if names or not paths:
         zoo = importlib.import_module("hexport.test_models.zoo")
         names = [zoo.find(name).module.__name__ for name in names] or list(zoo.ZOO)
@@ -44,9 +40,7 @@ def _cases(arguments: Namespace) -> list[tuple[str, str]]:
 def _devices(arguments: Namespace) -> list[str]:
     if arguments.device is None:
         return []
-    serials = [
-        adb.Adb(serial).serial for serial in arguments.device or list(adb.attached()) or [None]
-    ]
+    serials = [adb.Adb(name).serial for name in arguments.device or list(adb.attached()) or [None]]
     Sdk.find(arguments.sdk)
     return serials
 
@@ -76,8 +70,6 @@ def test(arguments: Namespace) -> Outcome:
         for fault in (*case.iter("failure"), *case.iter("error"))
     }
     counts = {"passed": len(cases) - len(failures), "failed": len(failures)}
-    lines = [
-        *(f"FAILED {name} {why}" for name, why in failures.items()),
-        "{passed} passed, {failed} failed".format(**counts),
-    ]
+    lines = [f"FAILED {name} {why}" for name, why in failures.items()]
+    lines.append("{passed} passed, {failed} failed".format(**counts))
     return Outcome("\n".join(lines), counts | {"failures": failures}, not failures)

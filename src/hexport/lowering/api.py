@@ -9,17 +9,16 @@ import torch
 
 from hexport.backend.analysis.accuracy import worst_sqnr
 from hexport.backend.compat.pytorch import pytree
-from hexport.backend.compile.emulation import run_finished
+from hexport.backend.compile.emulation import on_emulator
 from hexport.backend.errors import AccuracyError, InvalidInputError
 from hexport.backend.formats import files
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir.conversion import as_stored
-from hexport.backend.ir.encoding import AnyEncoding
 from hexport.backend.progress import stage
 from hexport.backend.socs import DEFAULT_SOC, Soc
 from hexport.lowering.assembly import assemble
-from hexport.lowering.capture import Exportable, Inputs, quiet
-from hexport.lowering.job import Job
+from hexport.lowering.capture import Inputs, quiet
+from hexport.lowering.job import Job, Model
 from hexport.lowering.request import Default, Request, split_settings
 from hexport.partitioner.integer_outputs import Judge, reals_only
 from hexport.partitioner.plan import Plan
@@ -27,7 +26,7 @@ from hexport.quantizer.recipe import Recipe
 from hexport.report.summary import Report, report_of
 from hexport.runtime import pte
 from hexport.runtime.bundle import Bundle, Case, comparable
-from hexport.runtime.contexts import edge_encodings
+from hexport.runtime.contexts import EndEncodings, edge_encodings
 from hexport.runtime.model import load
 
 _FP16_MIN_SQNR = 25.0
@@ -50,23 +49,20 @@ class Lowered:
         self._captured = job.captured
         self._programs = {method: plan.program for method, plan in job.plans.items()}
         unset = isinstance(job.request.min_sqnr, Default)
-        self._threshold = (
-            _FP16_MIN_SQNR if unset and not job.is_quantized else job.request.threshold
-        )
+        is_fp16_default = unset and not job.is_quantized
+        self._threshold = _FP16_MIN_SQNR if is_fp16_default else job.request.threshold
 
     def save(self, path: files.PathLike) -> None:
         files.write(path, self.buffer)
 
-    def encodings(
-        self, method: str = "forward"
-    ) -> tuple[list[AnyEncoding | None], list[AnyEncoding | None]]:
+    def encodings(self, method: str = "forward") -> EndEncodings:
         """The scale and zero point of each integer input and output; None for the others."""
         return edge_encodings(method, pte.read(self.buffer)[method])
 
     def _given(self, method: str, inputs: Any) -> Inputs:
         if method not in self._captured:
             raise InvalidInputError(
-                f"There is no method {method!r}. The file has {list(self._captured)}."
+                f"There is no method {method!r}. The file has {[*self._captured]}."
             )
         given = self._captured[method].inputs if inputs is None else Inputs.of(inputs)
         if given is None:
@@ -81,11 +77,8 @@ class Lowered:
 
     def bundle(self, inputs: Iterable[Any] | None = None, method: str = "forward") -> Bundle:
         """A test of the file against PyTorch: on each of `inputs`, or on every method's example."""
-        calls = (
-            [(name, None) for name in self._captured]
-            if inputs is None
-            else [(method, x) for x in inputs]
-        )
+        examples = [(name, None) for name in self._captured]
+        calls = examples if inputs is None else [(method, x) for x in inputs]
         return Bundle(self.buffer, [self._case(name, x, {}) for name, x in calls], self._threshold)
 
     def verify(self, inputs: Any = None, method: str | None = None) -> float:
@@ -121,7 +114,7 @@ class Lowered:
         return results[name]
 
     def _score(
-        self, method: str, expected: Sequence[Any], actual: Sequence[Any], judge: Judge
+        self, method: str, expected: Sequence[Any], actual: list[Any], judge: Judge
     ) -> float:
         """Beside real outputs, integers may differ only as far as the reals' own error explains."""
         reals, explained_at = reals_only(expected), judge.level(expected, actual)
@@ -143,14 +136,9 @@ def _run_partitions(plans: Mapping[str, Plan]) -> Run:
 
     def run(case: Case, inputs: list[Any]) -> list[Any]:
         plan = plans[case.method]
-        return plan.execution.run(
-            inputs, lambda p, x: run_finished(p.finished, plan.options, x), state
-        )
+        return plan.execution.run(inputs, on_emulator(plan.options), state)
 
     return run
-
-
-Model = Exportable | Mapping[str, Exportable]
 
 
 @overload
@@ -189,9 +177,8 @@ def lower(
     docs/api.md describes the other `settings`.
     """
     asked, options = split_settings(settings)
-    targets = [
-        Options.create(each, **options) for each in ([soc] if isinstance(soc, str | Soc) else soc)
-    ]
+    socs = [soc] if isinstance(soc, str | Soc) else soc
+    targets = [Options.create(each, **options) for each in socs]
     if not targets:
         raise InvalidInputError("Name at least one SoC.")
     job, results = Job(model, example_inputs, Request(precision, calibration, **asked)), {}

@@ -15,7 +15,7 @@ from hexport.backend.compat.pytorch import fake_mode
 from hexport.backend.delegate import debug_handles
 from hexport.backend.errors import LoweringError
 from hexport.backend.execution import Execution, Partition
-from hexport.backend.formats import blob
+from hexport.backend.formats.blob import wrap
 from hexport.backend.frontend.decompose import may_alias
 from hexport.backend.frontend.program import call, results_of
 from hexport.backend.frontend.registry import aten
@@ -30,7 +30,7 @@ from hexport.runtime import pte, pte_edits
 from hexport.runtime.model import CPU_SUFFIX
 
 _StandIns = dict[int, tuple[bytes, bytearray]]
-"""ExecuTorch would copy a context binary several times, so it gets a few bytes in each one's place."""
+"""ExecuTorch would copy a context binary several times, so it gets a few bytes for each."""
 
 
 class _Outline:
@@ -44,16 +44,13 @@ class _Outline:
         self.mode = fake_mode(next(t for node in nodes for t in results_of(node)))
         for node in plan.program.graph.find_nodes(op="placeholder"):
             self.copies[node] = self.graph.node_copy(node)
-        spill_fill = [
-            p.compiled.info.graphs[method].spill_fill_bytes for p in plan.partitions if p.compiled
-        ]
+        graphs = (part.compiled.info.graphs[method] for part in plan.partitions if part.compiled)
+        spill_fill = [graph.spill_fill_bytes for graph in graphs]
         shared = max(spill_fill) if len(spill_fill) > 1 and plan.options.share_spill_fill else 0
         self.spec = precompiled.spec_text(replace(plan.options, spill_fill_bytes=shared))
         self.handles = {node.name: index for index, node in enumerate(nodes, start=1)}
-        execution, updates = (
-            Execution(plan.program) if on_cpu else plan.execution,
-            plan.program.updates(),
-        )
+        execution = Execution(plan.program) if on_cpu else plan.execution
+        updates = plan.program.updates()
         self.stored_state, self.stored = execution.stored_state, dict[Node, torch.dtype]()
         for buffer, end in self.stored_state.items():
             # ExecuTorch only moves its bytes, and has no kernel that moves uint16.
@@ -119,18 +116,14 @@ class _Outline:
     def _as_complex(self, pairs: Node) -> Node:
         """ExecuTorch has no kernel for view_as_complex, and multiplies only equal shapes."""
         dtype = pairs.meta["val"].dtype.to_complex()
-        real, imag = (
-            self._add(aten._to_copy.default, self._add(aten.select.int, pairs, -1, n), dtype=dtype)
-            for n in (0, 1)
-        )
+        parts = (self._add(aten.select.int, pairs, -1, n) for n in (0, 1))
+        real, imag = (self._add(aten._to_copy.default, part, dtype=dtype) for part in parts)
         unit = self._constant("imaginary_unit", torch.full(real.meta["val"].shape, 1j, dtype=dtype))
         return self._add(aten.add.Tensor, real, self._add(aten.mul.Tensor, imag, unit))
 
     def _call(self, part: Partition) -> None:
         assert part.compiled
-        stand_in, _ = self.blobs.setdefault(
-            id(part.compiled), (blob.wrap(b""), part.compiled.binary)
-        )
+        stand_in, _ = self.blobs.setdefault(id(part.compiled), (wrap(b""), part.compiled.binary))
         inputs, outputs = [], {}
         for node, end in zip(part.inputs, part.finished.inputs, strict=True):
             dtype = self.stored[node] if node in self.stored_state else torch_dtype(end.dtype)
@@ -139,22 +132,16 @@ class _Outline:
             inputs.append(self._as_type(self._copy_of(node), dtype))
         for node, end in zip(part.outputs, part.finished.outputs, strict=True):
             own = torch.complex64 if node.meta["val"].is_complex() else torch_dtype(end.dtype)
-            outputs[node] = (
-                tuple(node.meta["val"].shape),
-                str(self.stored.get(node, own)).removeprefix("torch."),
-            )
-        names, handles = (
-            [end.name for end in part.finished.inputs],
-            debug_handles(part.finished, self.handles),
-        )
+            type_name = str(self.stored.get(node, own)).removeprefix("torch.")
+            outputs[node] = tuple(node.meta["val"].shape), type_name
+        names = [end.name for end in part.finished.inputs]
+        handles = debug_handles(part.finished, self.handles)
         described = precompiled.Call(self.method, names, list(outputs.values()), self.spec, handles)
         context = self._constant("context", torch.tensor(list(stand_in), dtype=torch.uint8))
         results = self._add(precompiled.RUN_CONTEXT, inputs, context, str(described))
         for index, (node, end) in enumerate(zip(part.outputs, part.finished.outputs, strict=True)):
-            result, stays = (
-                self._add(operator.getitem, results, index),
-                end.encoding or node in self.stored,
-            )
+            result = self._add(operator.getitem, results, index)
+            stays = end.encoding or node in self.stored
             self.copies[node] = result if stays else self._as_type(result, node.meta["val"].dtype)
 
     def export(self) -> ExportedProgram:
@@ -222,6 +209,5 @@ def assemble(
     _require_kernels(data, plans)
     for method in busy:
         rehearse(plans[method], xnnpack)
-    return pte_edits.with_contexts(
-        pte_edits.requiring_shared_state(data, followers), dict(blobs.values())
-    )
+    shared_aloud = pte_edits.requiring_shared_state(data, followers)
+    return pte_edits.with_contexts(shared_aloud, dict(blobs.values()))

@@ -8,18 +8,18 @@ import torch
 from torch.fx import Node
 
 from hexport.backend.analysis.accuracy import sqnr
-from hexport.backend.compile.emulation import run_finished
+from hexport.backend.compile.emulation import on_emulator
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.execution import Execution
 from hexport.backend.formats.specs import Options
-from hexport.backend.frontend.program import Program, innermost_module, module_of, source_of
+from hexport.backend.frontend.program import Program, module_of
 from hexport.backend.frontend.registry import aten, target_of
 from hexport.backend.ir.graph import HALF_MAX
 from hexport.backend.socs import DEFAULT_SOC, Soc
 from hexport.lowering.capture import Exportable, quiet
 from hexport.lowering.job import Job
 from hexport.lowering.request import Request, split_settings
-from hexport.partitioner.plan import operator_name
+from hexport.partitioner.plan import whereabouts
 from hexport.quantizer.recipe import Recipe
 from hexport.report.comparison import Comparison, Layer
 
@@ -61,7 +61,7 @@ def compare(
             raise InvalidInputError("Comparing needs example inputs.")
         values = Execution(program).evaluate(inputs)
         expected.update(
-            {n: values[n] for n in program.operators if _is_worth_exposing(n, values[n])}
+            (n, values[n]) for n in program.operators if _is_worth_exposing(n, values[n])
         )
         return set(expected)
 
@@ -70,17 +70,8 @@ def compare(
         job.compile(target)
     layers = []
     for plan in job.plans.values():
-        actual = plan.execution.evaluate(
-            plan.survey.samples[0], lambda part, x: run_finished(part.finished, target, x)
-        )
-        layers += [
-            Layer(
-                innermost_module(node),
-                operator_name(node),
-                source_of(node),
-                sqnr(expected[node], actual[node]),
-            )
-            for node in plan.program.operators
-            if node in expected and node in actual
-        ]
+        actual = plan.execution.evaluate(plan.survey.samples[0], on_emulator(target))
+        for node in (n for n in plan.program.operators if n in expected and n in actual):
+            name, module, source = whereabouts(node)
+            layers.append(Layer(module, name, source, sqnr(expected[node], actual[node])))
     return Comparison(layers, _WRONG_DB[job.is_quantized] if threshold is None else threshold)

@@ -107,9 +107,8 @@ def capture(model: Exportable, example_inputs: Any, dynamic_shapes: Any = None) 
     inputs = Inputs.of(example_inputs)
     try:
         with _evaluating(model):
-            exported = torch.export.export(
-                model, inputs.args, inputs.kwargs, dynamic_shapes=dynamic_shapes
-            )
+            example = inputs.args, inputs.kwargs
+            exported = torch.export.export(model, *example, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         first_lines = "\n".join(str(error).strip().splitlines()[:6])
         raise LoweringError(
@@ -133,10 +132,8 @@ class ImageInput:
     """If false, the input stays float32, and is not divided by 255."""
 
     def _statistics(self) -> list[torch.Tensor]:
-        return [
-            torch.tensor(values).reshape(-1, 1, 1) * (255 if self.uint8 else 1)
-            for values in (self.mean, self.std)
-        ]
+        scale = 255 if self.uint8 else 1
+        return [torch.tensor(values).reshape(-1, 1, 1) * scale for values in (self.mean, self.std)]
 
     def normalize(self, pixels: torch.Tensor) -> torch.Tensor:
         mean, std = self._statistics()

@@ -42,15 +42,12 @@ class ContextBinary(torch.nn.Module):
         self.inputs: Sequence[Tensor] = sorted(self._stored_order, key=_position)
         for tensor in self.outputs:
             if tensor.name.find("output_") > 0:
-                raise InvalidInputError(
-                    f"The stock runtime would pass over an output named {tensor.name}."
-                )
+                raise InvalidInputError(f"The stock runtime would skip the output {tensor.name}.")
         results = [(tensor.shape, tensor.dtype.name) for tensor in self.outputs]
         names = [tensor.name for tensor in self._stored_order]
         self._call = str(precompiled.Call(graph, names, results, precompiled.spec_text(settings)))
-        self.binary = torch.nn.Buffer(
-            torch.frombuffer(bytearray(blob.unwrap(data)), dtype=torch.uint8)
-        )
+        binary = bytearray(blob.unwrap(data))
+        self.binary = torch.nn.Buffer(torch.frombuffer(binary, dtype=torch.uint8))
 
     def forward(self, *inputs: torch.Tensor) -> torch.Tensor | tuple[torch.Tensor, ...]:
         wanted = [(list(tensor.shape), torch_dtype(tensor.dtype)) for tensor in self.inputs]

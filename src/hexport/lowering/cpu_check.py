@@ -52,9 +52,7 @@ def _cut_out(
             if source not in copies:
                 copies[source] = graph.get_attr(source.name)
         copies[node] = graph.node_copy(node, copies.__getitem__)
-    results = [
-        n for n in nodes if isinstance(values[n], torch.Tensor) and not members.issuperset(n.users)
-    ]
+    results = [n for n in nodes if torch.is_tensor(values[n]) and not members.issuperset(n.users)]
     graph.output(tuple(copies[node] for node in results))
     return GraphModule(attributes, graph), inputs, results
 

@@ -31,6 +31,7 @@ from hexport.runtime.buckets import METHOD as BUCKET_TABLE
 from hexport.runtime.buckets import Buckets, to_json
 from hexport.runtime.model import CPU_SUFFIX, NO_COPIES
 
+Model = Exportable | Mapping[str, Exportable]
 Taps = Callable[[Program, Sequence[Any] | None], set[Node]]
 
 
@@ -41,7 +42,7 @@ def _by_method(setting: Any, methods: Collection[str], option: str) -> Mapping[s
         raise InvalidInputError(f"With several methods, {option} must be a dict by method.")
     if unknown := setting.keys() - set(methods):
         raise InvalidInputError(
-            f"{option} names {sorted(unknown)}, and the methods are {list(methods)}."
+            f"{option} names {sorted(unknown)}, and the methods are {[*methods]}."
         )
     return setting
 
@@ -52,9 +53,7 @@ def _as_pixels(image: ImageInput, given: Any) -> tuple[Any, ...]:
 
 
 class Job:
-    def __init__(
-        self, model: Exportable | Mapping[str, Exportable], inputs: Any, request: Request
-    ) -> None:
+    def __init__(self, model: Model, inputs: Any, request: Request) -> None:
         self.request, self.recipe = request, request.recipe()
         self.is_quantized = self.recipe.schemes != [FP16]
         if request.integer_io and not self.is_quantized:
@@ -67,34 +66,29 @@ class Job:
         self.quantizer: Calibration | None = None
         self.predicted_sqnr: float | None = None
         self._models = dict(model) if isinstance(model, Mapping) else {"forward": model}
-        settings = {"example_inputs": inputs} | {
-            name: getattr(request, name)
-            for name in ("calibration", "dynamic_shapes", "buckets", "padding", "input_ranges")
-        }
+        names = "calibration", "dynamic_shapes", "buckets", "padding", "input_ranges"
+        settings = {"example_inputs": inputs} | {name: getattr(request, name) for name in names}
         self._settings = {
-            name: _by_method(value, self._models, name)
+            name: _by_method(x, self._models, name)
             if isinstance(model, Mapping)
-            else {"forward": value}
-            for name, value in settings.items()
+            else {"forward": x}
+            for name, x in settings.items()
         }
         if not self._models or not all(
-            isinstance(name, str) and name.isidentifier() for name in self._models
+            isinstance(n, str) and n.isidentifier() for n in self._models
         ):
             raise InvalidInputError("Methods need names that are identifiers, such as 'decode'.")
 
     def prepare(self, targets: Sequence[Options], taps: Taps = lambda *_: set()) -> None:
         """All that does not depend on the chip. `taps` picks results to expose, for debugging."""
-        choices = passes.choices_for(
-            targets[0], in_fp16=self.calibration_is_optional, owns_file=True
-        )
+        in_fp16 = self.calibration_is_optional
+        choices = passes.choices_for(targets[0], in_fp16=in_fp16, owns_file=True)
         worker.start()
         if self.is_quantized and not self.calibration_is_optional:
             for method in self._models:
                 require_data(self._settings["calibration"].get(method))
         for method, model in self._models.items():
-            self._capture(
-                method, model, **{name: by.get(method) for name, by in self._settings.items()}
-            )
+            self._capture(method, model, *(by.get(method) for by in self._settings.values()))
         self._require_free([BUCKET_TABLE, NO_COPIES], "hexport's own use")
         if self.request.cpu_copy:
             self._require_free([name + CPU_SUFFIX for name in self.captured], "a copy for the CPU")
@@ -107,29 +101,14 @@ class Job:
         """Rounding only the weights needs no ranges."""
         return not any(scheme.activation_bits for scheme in self.recipe.schemes)
 
-    def _capture(
-        self,
-        method: str,
-        model: Exportable,
-        example_inputs: Any,
-        calibration: Any,
-        dynamic_shapes: Any,
-        buckets: Any,
-        padding: Any,
-        input_ranges: Any,
-    ) -> None:
-        examples = [
-            *([] if example_inputs is None and buckets else [example_inputs]),
-            *(buckets or ()),
-        ]
+    def _capture(self, method: str, model: Exportable, *settings: Any) -> None:
+        example_inputs, calibration, dynamic_shapes, buckets, padding, input_ranges = settings
+        examples = [] if example_inputs is None and buckets else [example_inputs]
+        examples += buckets or ()
         if image := self.request.image_input:
-            model, examples = (
-                FromPixels(model, image),
-                [_as_pixels(image, given) for given in examples],
-            )
-            calibration = (
-                None if calibration is None else (_as_pixels(image, b) for b in calibration)
-            )
+            model, examples = FromPixels(model, image), [_as_pixels(image, x) for x in examples]
+            if calibration is not None:
+                calibration = (_as_pixels(image, batch) for batch in calibration)
         if calibration is None and self.calibration_is_optional:
             calibration = examples
         calibration = replayable(calibration)
@@ -177,26 +156,17 @@ class Job:
         nodes = [node for program in programs.values() for node in program.graph.nodes]
         require_matches(self.request.keep_on_cpu, nodes, "keep_on_cpu")
         require_matches(self.recipe.overrides, nodes, "The recipe")
-        paddings = {
-            name: table.padding for table in self.buckets.values() for name in table.methods
-        }
-        batches = {
-            name: Batches(
-                self.calibration[name],
-                program,
-                name if len(programs) > 1 else "",
-                paddings.get(name),
-            )
-            for name, program in programs.items()
-            if self.is_quantized
-        }
+        paddings = {name: b.padding for b in self.buckets.values() for name in b.methods}
+        batches = {}
+        for name, program in programs.items() if self.is_quantized else ():
+            label = name if len(programs) > 1 else ""
+            batches[name] = Batches(self.calibration[name], program, label, paddings.get(name))
         surveys, totals = {}, set[int]()
         for method, program in programs.items():
             given = self.captured[method].inputs
             samples = [*([given.flat] if given else []), *(batches[method].kept if batches else [])]
-            surveys[method] = Survey(
-                program, samples, self._ranges[method], totals, not self.request.strict
-            )
+            has_cpu = not self.request.strict
+            surveys[method] = Survey(program, samples, self._ranges[method], totals, has_cpu)
         width = max((scheme.weight_bits or 16) for scheme in self.recipe.schemes) / 8
         for method, survey in surveys.items():
             plan = Plan(survey, options, choices, self.request.keep_on_cpu, False, max(width, 1))
@@ -210,14 +180,12 @@ class Job:
         if not self.quantizer:
             return
         # With 16-bit activations and 8-bit weights, equalization was measured to gain nothing.
-        self.quantizer.calibrate(
-            any(s.activation_bits == 8 or s.weight_bits == 4 for s in self.recipe.schemes)
-        )
+        is_coarse = (s.activation_bits == 8 or s.weight_bits == 4 for s in self.recipe.schemes)
+        self.quantizer.calibrate(equalize=any(is_coarse))
         if self.request.is_auto:
             target = self.request.threshold
-            self.recipe = auto.search(
-                self.quantizer, self.request.recipe(), -torch.inf if target is None else target
-            )
+            least = -torch.inf if target is None else target
+            self.recipe = auto.search(self.quantizer, self.request.recipe(), least)
         self.quantizer.apply(self.recipe)
 
     def compile(self, options: Options) -> None:
@@ -232,8 +200,8 @@ class Job:
             raise AccuracyError(
                 f"In {AUTO if self.request.is_auto else self.recipe.precision}, the model would "
                 f"reach {self.predicted_sqnr:.1f} dB, under min_sqnr={threshold:g}. Most of the "
-                f"error comes from {worst_layers(self.quantizer, self.recipe)}. Give those more bits "
-                'with overrides={name: "16a8w"} or "fp16", or use precision="auto", or '
+                f"error comes from {worst_layers(self.quantizer, self.recipe)}. Give those more "
+                'bits with overrides={name: "16a8w"} or "fp16", or use precision="auto", or '
                 "thorough=True. A lower min_sqnr, or min_sqnr=None (--min-sqnr none on the "
                 "command line), accepts the model as it is."
             )

@@ -1,18 +1,15 @@
 """What `lower` is asked for."""
 
-import difflib
 import enum
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any, Literal
 
-from hexport.backend.errors import InvalidInputError
+from hexport.backend.errors import InvalidInputError, did_you_mean
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.selectors import Selector
-from hexport.lowering.capture import (
-    ImageInput,
-)
+from hexport.lowering.capture import ImageInput
 from hexport.quantizer.recipe import Recipe
 
 AUTO = "auto"
@@ -80,8 +77,6 @@ def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[st
     names = [field.name for field in fields(Request)]
     options = {name: value for name, value in settings.items() if name not in names}
     for name in options.keys() - set(Options.names()):
-        near = difflib.get_close_matches(name, [*names, *Options.names()], n=1)
-        raise InvalidInputError(
-            f"Unknown option {name}.{f' Did you mean {near[0]}?' if near else ''}"
-        )
+        hint = did_you_mean(name, [*names, *Options.names()])
+        raise InvalidInputError(f"Unknown option {name}.{hint}")
     return {name: settings[name] for name in names if name in settings}, options

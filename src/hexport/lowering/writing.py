@@ -37,9 +37,10 @@ def _given(module: torch.fx.GraphModule) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def _xnnpack() -> Any:
-    module = importlib.import_module("executorch.backends.xnnpack.partition.xnnpack_partitioner")
-    return module.XnnpackPartitioner()
+def _xnnpack(wanted: bool) -> list[Any]:
+    """It takes a second to load."""
+    module = "executorch.backends.xnnpack.partition.xnnpack_partitioner"
+    return [importlib.import_module(module).XnnpackPartitioner()] if wanted else []
 
 
 def write(
@@ -53,10 +54,7 @@ def write(
 
     Buffers start from their values in PyTorch, except the `shared_state`, which starts as zeros.
     """
-    partitioners = {
-        method: [PrecompiledPartitioner(), *([_xnnpack()] if method in xnnpack else [])]
-        for method in programs
-    }
+    partitioners = {m: [PrecompiledPartitioner(), *_xnnpack(m in xnnpack)] for m in programs}
     edge = to_edge_transform_and_lower(
         programs,
         partitioner=partitioners,
@@ -70,8 +68,6 @@ def write(
             name = signature.inputs_to_buffers.get(node.name)
             if name in signature.buffers_to_mutate.values() and name not in shared_state:
                 initialize_on_load(node)
-    config = ExecutorchBackendConfig(
-        memory_planning_pass=_ContiguousPlanning(share_mutable_buffers=bool(shared_state)),
-        run_reinplace_pass=in_place,
-    )
+    planning = _ContiguousPlanning(share_mutable_buffers=bool(shared_state))
+    config = ExecutorchBackendConfig(memory_planning_pass=planning, run_reinplace_pass=in_place)
     return edge.to_executorch(config).buffer

@@ -11,9 +11,8 @@ class Layer:
     sqnr: float
 
     def __str__(self) -> str:
-        return (
-            f"{self.sqnr:6.1f} dB  {self.module or '(the model)'}  {self.operator}  ({self.source})"
-        )
+        where = f"{self.module or '(the model)'}  {self.operator}  ({self.source})"
+        return f"{self.sqnr:6.1f} dB  {where}"
 
 
 @dataclass(frozen=True)
@@ -28,9 +27,6 @@ class Comparison:
 
     def __str__(self) -> str:
         wrong = self.first_wrong
-        verdict = (
-            f"First under {self.threshold:g} dB: {str(wrong).strip()}"
-            if wrong
-            else f"Every layer reaches {self.threshold:g} dB."
-        )
+        verdict = f"First under {self.threshold:g} dB: {str(wrong).strip()}"
+        verdict = verdict if wrong else f"Every layer reaches {self.threshold:g} dB."
         return "\n".join([*map(str, self.layers), verdict])

@@ -4,9 +4,8 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from hexport.backend.frontend.program import innermost_module, source_of
 from hexport.backend.ir.graph import HALF, Graph, Node
-from hexport.partitioner.plan import Plan, is_delegate, operator_name
+from hexport.partitioner.plan import Plan, is_delegate, whereabouts
 
 
 @dataclass(frozen=True)
@@ -54,17 +53,10 @@ def operators_of(method: str, plan: Plan, first_partition: int) -> list[Operator
             precision = "delegate" if is_delegate(node) else "CPU"
         else:
             precision = precisions[index].get(node.name, "folded")
+        place = None if index is None else first_partition + index
+        inputs = [source.name for source in sources if source in running]  # type: ignore[union-attr]
+        reason = plan.reasons.get(node, "")
         shown.append(
-            Operator(
-                method,
-                node.name,
-                operator_name(node),
-                innermost_module(node),
-                source_of(node),
-                None if index is None else first_partition + index,
-                precision,
-                [source.name for source in sources if source in running],  # type: ignore[union-attr]
-                plan.reasons.get(node, ""),
-            )
+            Operator(method, node.name, *whereabouts(node), place, precision, inputs, reason)
         )
     return shown

@@ -16,23 +16,19 @@ _ROW, _SPINE = 20, 150
 
 
 def _colour(precision: str) -> str:
-    return next(
-        (colour for start, colour in _COLOURS.items() if precision.startswith(start)), _OTHER
-    )
+    return next((_COLOURS[start] for start in _COLOURS if precision.startswith(start)), _OTHER)
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     head = "".join(f"<th>{heading}</th>" for heading in headings)
-    body = "".join(
-        f"<tr>{''.join(f'<td>{escape(str(cell))}</td>' for cell in row)}</tr>" for row in rows
-    )
+    cells = ("".join(f"<td>{escape(str(cell))}</td>" for cell in row) for row in rows)
+    body = "".join(f"<tr>{row}</tr>" for row in cells)
     return f"<table><thead><tr>{head}</tr></thead>{body}</table>"
 
 
 def _label(operator: Operator) -> str:
-    place = (
-        "CPU" if operator.partition is None else f"NPU #{operator.partition} {operator.precision}"
-    )
+    number = operator.partition
+    place = "CPU" if number is None else f"NPU #{number} {operator.precision}"
     return f"{place:<16} {operator.operator.removeprefix('aten.').removesuffix('.default'):<30}"
 
 
@@ -44,10 +40,8 @@ def _graph(operators: Sequence[Operator]) -> str:
         y, colour = (row + 1) * _ROW, _colour(operator.precision)
         for source in (rows.get((operator.method, name), row) for name in operator.inputs):
             bulge = _SPINE - min(30 * math.log2(max(row - source, 1)), 1.3 * _SPINE)
-            arcs.append(
-                f"M{_SPINE} {(source + 1) * _ROW}C{bulge:.0f} {(source + 1) * _ROW} "
-                f"{bulge:.0f} {y} {_SPINE} {y}"
-            )
+            start = (source + 1) * _ROW
+            arcs.append(f"M{_SPINE} {start}C{bulge:.0f} {start} {bulge:.0f} {y} {_SPINE} {y}")
         detail = "  ".join(filter(None, [operator.module, operator.source, operator.reason]))
         marks.append(
             f'<g id="n{row}"><circle cx="{_SPINE}" cy="{y}" r="6" fill="{colour}"/>'

@@ -72,9 +72,8 @@ class Report:
 
     def _total(self, name: str, method: str | None = None) -> int | None:
         estimates = [part.estimate for part in self.partitions if method in (None, part.method)]
-        return (
-            sum(getattr(each, name) for each in estimates) if estimates and all(estimates) else None
-        )
+        is_known = estimates and all(estimates)
+        return sum(getattr(each, name) for each in estimates) if is_known else None
 
     @property
     def cycles(self) -> int | None:
@@ -91,20 +90,10 @@ class Report:
         return self._total("uncosted_ops")
 
     def to_dict(self) -> dict[str, Any]:
-        plain = (
-            "precision",
-            "qnn_version",
-            "size_bytes",
-            "cycles",
-            "estimated_on",
-            "traffic_bytes",
-        )
+        plain = "precision qnn_version size_bytes cycles estimated_on traffic_bytes uncosted_ops"
         return {
             "soc": asdict(self.soc),
-            **{
-                name: getattr(self, name)
-                for name in (*plain, "uncosted_ops", "predicted_sqnr", "measured_sqnr")
-            },
+            **{n: getattr(self, n) for n in (*plain.split(), "predicted_sqnr", "measured_sqnr")},
             "partitions": [
                 {name: value for name, value in vars(part).items() if not name.startswith("_")}
                 | {"estimate": part.estimate and asdict(part.estimate)}
@@ -125,23 +114,14 @@ class Report:
             + (f", needs QNN {self.qnn_version} or newer in the app" if self.qnn_version else ""),
         }
         if self.cycles is not None:
-            nearest = (
-                ""
-                if self.estimated_on == self.soc.name
-                else f", the nearest to {self.soc.name} that it models"
-            )
-            uncosted = (
-                f"; {counted(self.uncosted_ops, 'operator')} not costed"
-                if self.uncosted_ops
-                else ""
-            )
-            lines["Cycles"] = (
-                f"{self.cycles:,} "
-                f"(the compiler's estimate for {self.estimated_on}{nearest}{uncosted})"
-            )
-            lines["Traffic"] = (
-                f"{megabytes(self.traffic_bytes or 0)} to and from memory (estimated)"
-            )
+            is_own = self.estimated_on == self.soc.name
+            nearest = "" if is_own else f", the nearest to {self.soc.name} that it models"
+            left_out = self.uncosted_ops
+            uncosted = f"; {counted(left_out, 'operator')} not costed" if left_out else ""
+            basis = f"the compiler's estimate for {self.estimated_on}{nearest}{uncosted}"
+            lines["Cycles"] = f"{self.cycles:,} ({basis})"
+            traffic = megabytes(self.traffic_bytes or 0)
+            lines["Traffic"] = f"{traffic} to and from memory (estimated)"
         figures = {
             "predicted from calibration": self.predicted_sqnr,
             "measured": self.measured_sqnr,
@@ -161,12 +141,10 @@ class Report:
         lines = [f"{label:<10}{text}" for label, text in self.summary().items()]
         for number, part in enumerate(self.partitions):
             cycles = part.cycles and f"  {part.cycles} cycles"
-            lines.append(
-                f"NPU  {part.method} #{number}  {part.mix}  {megabytes(part.context_bytes)}{cycles}"
-            )
-        return "\n".join(
-            [*lines, *map(str, self.fallbacks), *(f"Note {note}" for note in self.notes)]
-        )
+            size = megabytes(part.context_bytes)
+            lines.append(f"NPU  {part.method} #{number}  {part.mix}  {size}{cycles}")
+        lines += [*map(str, self.fallbacks), *(f"Note {note}" for note in self.notes)]
+        return "\n".join(lines)
 
 
 def counted(count: int, noun: str) -> str:

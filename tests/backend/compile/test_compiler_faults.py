@@ -42,6 +42,12 @@ def clamped_then_joined(x, y):
 
 WORKED_ROUND = {
     "a join past 1 MiB": (lambda s, m: s + m.repeat(1, 3, 1), [(1, 600, 1024), (1, 200, 1024)]),
+    "a padded column": (nn.Sequential(nn.Conv2d(10, 12, 3, 1, 1), nn.Flatten(2)), [(1, 10, 12, 1)]),
+    "a padded row": (
+        lambda x: F.conv1d(x, torch.ones(4, 10, 3).tril(), padding=1).view(8, 6).softmax(-1),
+        [(1, 10, 12)],
+    ),
+    "a wide clamp": (nn.Sequential(nn.Linear(32, 32), nn.Hardtanh(-1e3, 1e3)), [(8, 32)]),
     "two pads": (two_pads, [(1, 40, 12, 20)]),
     "a window past its input": (nn.AvgPool2d(900, ceil_mode=True), [(1, 64, 5, 5)]),
     "a window that skips the rest": (nn.MaxPool2d((1, 5), (2, 3)), [(1, 40, 2, 6)]),

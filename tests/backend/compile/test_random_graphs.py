@@ -98,9 +98,11 @@ def check_in_fp16(program, x):
         fresh = torch.randn_like(x) * scale if scale != 1 else x
         expected = eager(program, (fresh,))
         # A softmax of large scores magnifies any rounding before it, in any fp16 file.
-        shaken = program(fresh, lambda y: y * (1 + torch.randn_like(y) * 2**-11))
-        for wanted, moved, found in zip(expected, shaken, stock.run(data, [fresh]), strict=True):
-            assert_matches(found, wanted, min(45, sqnr(wanted, moved) - 12) if scale > 1 else 45)
+        # Near a tie, that differs by 20 dB from one rounding to the next, so several are drawn.
+        shaken = [program(fresh, lambda y: y + y * torch.randn_like(y) * 2**-11) for _ in range(16)]
+        for wanted, found, *moved in zip(expected, stock.run(data, [fresh]), *shaken, strict=True):
+            unavoidable = min(sqnr(wanted, each) for each in moved)
+            assert_matches(found, wanted, min(45, unavoidable - 6 * (scale > 1)))
 
 
 def check_in_16_bits(program, x, samples):

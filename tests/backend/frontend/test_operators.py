@@ -104,7 +104,7 @@ def check_operator(target, most, precision):
 
 @pytest.fixture(autouse=True)
 def _in_the_schemes_own_types(monkeypatch):
-    """A model's last operators get 16 bits unless `integer_io` is set. The ends stay as they are."""
+    """A model's last operators get 16 bits unless `integer_io` is set. The ends stay."""
     monkeypatch.setattr(calibration, "make_ends_integer", lambda plan: None)
 
 

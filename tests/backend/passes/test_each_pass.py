@@ -94,7 +94,9 @@ ROWS, IMAGE, HEADS = (
 )
 IN_UNITS = "Abs ReduceMax Multiply ReluMinMax Divide Multiply Multiply ReduceMean"
 CASES = {
-    "absorb_encoding": (lambda g, x: dense(g, x).apply(ops.Cast, encoding=STEPS), ROWS, "FullyConnected"),
+    "absorb_encoding": (
+        lambda g, x: dense(g, x).apply(ops.Cast, encoding=STEPS), ROWS, "FullyConnected",
+    ),
     "recognize_activation": (gelu, ROWS, "Gelu"),
     "mean_by_constant": (lambda g, x: total(g, x, -1) / 16, ROWS, "ReduceMean"),
     "centre_first": (
@@ -107,7 +109,9 @@ CASES = {
         lambda g, x: x / length(g, x), ROWS, f"{IN_UNITS} SquareRoot ReluMinMax Divide Multiply"
     ),
     "roots_in_units": (length, ROWS, f"{IN_UNITS} SquareRoot Multiply Multiply"),
-    "mean_squares_in_units": (lambda g, x: mean(g, x * x, -1), ROWS, f"{IN_UNITS} Multiply Multiply"),
+    "mean_squares_in_units": (
+        lambda g, x: mean(g, x * x, -1), ROWS, f"{IN_UNITS} Multiply Multiply",
+    ),
     "mean_by_count": (
         lambda g, x, n: total(g, x, -1) / n,
         [*ROWS, r(4).abs() + 1],
@@ -133,13 +137,17 @@ CASES = {
     ),
     "fold_into_layer": (lambda g, x: conv(g, x) * g.constant(r(16)) + 2, IMAGE, "Conv2d"),
     "merge_constants": (lambda g, x: (x * 3) * 0.5, ROWS, "Multiply"),
-    "fold_scale_forward": (lambda g, x: softmax(g, dense(g, x * 3) * 0.5, -1), ROWS, "FullyConnected Softmax"),
+    "fold_scale_forward": (
+        lambda g, x: softmax(g, dense(g, x * 3) * 0.5, -1), ROWS, "FullyConnected Softmax",
+    ),
     "read_bytes_directly": (lambda g, x: x.to(FLOAT) * 2, [torch.arange(256).byte()], "Multiply"),
     "fold_channel_scales": (lambda g, x: conv(g, x * g.constant([1, 1.5, -1.25])), IMAGE, "Conv2d"),
     "fold_padding": (lambda g, x: conv(g, pad_axis(g, x, 1, 2, 1)), IMAGE, "Conv2d"),
     "merge_views": (lambda g, x: stored(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), IMAGE, ""),
     "recognize_attention": (attend, HEADS, "Transpose Attention"),
-    "fold_stride_into_depth": (lambda g, x: conv(g, x + 1, 5, 2, 2), IMAGE, "SpaceToDepth Add Conv2d"),
+    "fold_stride_into_depth": (
+        lambda g, x: conv(g, x + 1, 5, 2, 2), IMAGE, "SpaceToDepth Add Conv2d",
+    ),
     "follow_layout": (
         lambda g, x, empty: g.where(empty, 0.0, stored(x.transpose(0, 1))),
         [r(3, 4, 5), torch.arange(4).view(4, 1, 1) > 1],
@@ -148,6 +156,10 @@ CASES = {
     "tile_tokens": (lambda g, x: dense(g, x).apply(ops.Gelu), [r(1, 64, 16)], "Conv2d Gelu"),
     "linear_for_qnn": (dense, IMAGE, "Conv2d"),
     "plain_windows": (lambda g, x: conv(g, x, 1, 3), IMAGE, "StridedSlice StridedSlice Conv2d"),
+    "fence_padded_line": (
+        lambda g, x: conv(g, x, 3, 1, 1).reshape(8, 16).transpose(), [r(1, 8, 1, 3)],
+        "Conv2d Maximum Transpose",
+    ),
     "merge_pads": (lambda g, x: pad_axis(g, pad_axis(g, x, 1, 1, 0), 2, 0, 2), IMAGE, "Pad"),
     "pad_depth": (lambda g, x: pad_axis(g, x, 1, 1, 2), ROWS, "Concat"),
     "fold_long_joins": (lambda g, x: g.concat([x, x], 1), [r(1, 256, 1024)], "Concat"),
@@ -163,6 +175,9 @@ CASES = {
         lambda g, x: x.apply(ops.Cast, encoding=STEPS).apply(ops.Gelu), ROWS, "Cast Gelu"
     ),
     "within_domain": (lambda g, x: x.apply(ops.Exp), ROWS, "ReluMinMax Exp"),
+    "clamp_apart": (
+        lambda g, x: dense(g, x).clamped(-2, 3), ROWS, "FullyConnected Maximum Minimum"
+    ),
     "norm_as_rows": (rms_norm, [r(1, 3, 5, 8)], "RmsNorm"),
 }  # fmt: skip
 WHAT_ELSE_CHANGES = {

@@ -59,9 +59,9 @@ def test_attention(batch, tokens, heads, width, masked, precision):
     torch.manual_seed(0)
     keep = (torch.arange(tokens) <= torch.randint(tokens, (batch, 1))).long()
     inputs = (r(batch, tokens, heads * width), keep)[: 1 + masked]
-    assert_equal_values(
-        Block(heads, width).eval(), inputs, precision, 40 if precision == "fp16" else 33
-    )
+    # HTP's fp16 softmax holds these sharp scores to about 45 dB, with or without the rewrites.
+    least = 44 if precision == "fp16" else 33
+    assert_equal_values(Block(heads, width).eval(), inputs, precision, least)
 
 
 @settings(max_examples=12)
@@ -82,7 +82,8 @@ def test_rewrites_pay_and_tuning_never_costs():
         hexport.lower(model, x, SOC, "16a8w", [x], **options).report.cycles
         for options in ({"rewrites": False}, {}, {"tune": True})
     )
-    assert tuned <= default < 0.9 * plain
+    # They save 15% of one block. Its layers, and its way in and out, cost the same either way.
+    assert tuned <= default < 0.86 * plain
 
 
 def test_the_switch_works_through_executorch():
