@@ -1,5 +1,6 @@
 """Decides where each node runs. A node is on the NPU if it lowers, is safe, and compiles."""
 
+import functools
 import operator
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -27,7 +28,6 @@ from hexport.partitioner.grouping import group
 
 FOR_SPEED = indices.INDEX_CAST, state.ROW_WRITE
 
-_EXEMPT_FROM_STRICT = *FOR_SPEED, ACCUMULATES, SCALES_AN_END
 _IDLE = "it only passes data between CPU operators, so the NPU would add a round trip"
 _MOST_SCALINGS = 4
 
@@ -129,7 +129,8 @@ class Plan(Method):
         if not super().draft():
             return False
         listed = [] if self.survey.has_cpu else self.fallbacks
-        if lines := "\n".join(str(f) for f in listed if f.reason not in _EXEMPT_FROM_STRICT):
+        exempt = *self.by_design, ACCUMULATES, SCALES_AN_END
+        if lines := "\n".join(str(f) for f in listed if f.reason not in exempt):
             raise LoweringError(f"With strict=True, nothing may run on the CPU:\n{lines}")
         if self._for_any_chip is None:
             self._for_any_chip = dict(self.reasons)
@@ -141,6 +142,12 @@ class Plan(Method):
         self.reasons = dict(self.reasons if self._for_any_chip is None else self._for_any_chip)
         for part in self.partitions:
             part.restart(Graph())
+
+    @functools.cached_property
+    def by_design(self) -> set[str]:
+        """The reasons for the small jobs that the CPU was meant to have."""
+        marked = filter(node_marks.is_on_cpu_by_design, self.reasons)
+        return {*FOR_SPEED, *(self.reasons[node] for node in marked)}
 
     @property
     def fallbacks(self) -> list[Fallback]:

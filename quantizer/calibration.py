@@ -1,5 +1,6 @@
 """Quantizes the plans of `hexport.lower`. It works on the IR, so nothing is traced again."""
 
+import copy
 import functools
 import itertools
 import math
@@ -47,7 +48,7 @@ class Calibration:
         self.plans, self.batches = plans, batches
         self.integer_io = integer_io
         self._inputs = LayerInputs(with_covariance=thorough)
-        self._encoder = Encoder(per_channel, len(plans) > 1, self._inputs)
+        self.encoder = Encoder(per_channel, len(plans) > 1, self._inputs)
         self._applied: Recipe | None = None
         self._encodings: dict[Partition, dict[Tensor, Encoding]] = {}
         """As they were last chosen."""
@@ -87,6 +88,16 @@ class Calibration:
         inner = itertools.compress(graph.outputs, map(survey.feeds_layer, part.outputs))
         return Statistics(graph, given, inner, with_room=not self.integer_io)
 
+    def _relate(self) -> set[Tensor]:
+        """Let some tensors take over the ranges of others. Returns them."""
+        return set()
+
+    def of(self, method: str) -> "Calibration":
+        """One method's part of it."""
+        part = copy.copy(self)
+        part.plans = {method: self.plans[method]}
+        return part
+
     def calibrate(self, equalize: bool) -> None:
         """Observe the partitions that are new."""
         owners = {part: plan for plan in self.plans.values() for part in plan.partitions}
@@ -98,6 +109,7 @@ class Calibration:
         self.statistics = {
             p: self.statistics.get(p) or self._observed(owners[p], p) for p in owners
         }
+        taught = self._relate()
         constants = [t for part in fresh for t in part.graph.tensors() if t.is_constant]
         totals = zip(constants, itertools.accumulate(t.size for t in constants), strict=True)
         ready = {t: interpreter.value_of(t) for t, total in totals if total <= _MOST_READY}
@@ -105,9 +117,10 @@ class Calibration:
         def observe(held_out: bool, part: Partition, inputs: list[torch.Tensor]) -> Any:
             def step(node: Node, operands: list[torch.Tensor]) -> list[torch.Tensor]:
                 results, ranges = evaluate(node, operands), self.statistics[part].ranges
-                if node.output in ranges:
+                if node.output in ranges and node.output not in taught:
                     ranges[node.output].observe(results[0], held_out)
-                if node.op.weight_axes and not held_out:  # Weights are not fitted to such a sample.
+                # Weights are not fitted to a sample that is held out.
+                if node.op.weight_axes and not held_out and node not in self.encoder.alike:
                     self._inputs.observe(node, operands[0])
                 return results
 
@@ -121,6 +134,10 @@ class Calibration:
                 observing = functools.partial(observe, number < batches.held_out)
                 outputs = plan.execution.run(sample, observing, state)
                 self._expected += [outputs] * (number < len(batches.for_prediction))
+        self._expect(state)
+
+    def _expect(self, state: State) -> None:
+        """What a prediction is compared with."""
         if state:  # Prediction skips the other samples, so it finds other values in the buffers.
             self._expected, state = [], {}
         for plan, sample in self._trials():
@@ -138,7 +155,7 @@ class Calibration:
             for part in (part for part in plan.partitions if only is None or part in only):
                 decision = policy.decide(self.statistics[part], scheme_of, has_fp16)
                 decision = decision if narrow_factors else decision._replace(narrowed={})
-                graphs[part] = self._encoder.encode(part.graph, decision, scheme_of)
+                graphs[part] = self.encoder.encode(part.graph, decision, scheme_of)
                 self._encodings[part] = decision.encodings
         return graphs
 

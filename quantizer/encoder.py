@@ -42,6 +42,9 @@ class Encoder:
     def __init__(self, per_channel: bool, shares_weights: bool, inputs: LayerInputs) -> None:
         self.per_channel, self.shares_weights, self.inputs = per_channel, shares_weights, inputs
         self._rounded: dict[Hashable, Tensor] = {}
+        self._with_bias: dict[Hashable, list[Tensor]] = {}
+        self.alike: dict[Node, Node] = {}
+        """Layers that have the weights and the inputs of another, and so its rounding."""
 
     def _round(self, layer: Node, exact: torch.Tensor, scheme: Scheme) -> Tensor:
         matrix, covariance = exact.flatten(1), self.inputs[layer].covariance()
@@ -61,6 +64,8 @@ class Encoder:
     def _quantize_layer(self, layer: Node, scheme: Scheme) -> list[Tensor]:
         """Its weights, and a bias that cancels the mean shift that rounding them gives."""
         weight, bias = layer.inputs[1:]
+        if known := self._with_bias.get((layer, scheme.weight_bits, scheme.block_size)):
+            return [replace(tensor) for tensor in known]
         exact = _by_channel(interpreter.value_of(weight), layer)
         identity: Hashable = weight
         if self.shares_weights:
@@ -73,7 +78,9 @@ class Encoder:
             return [rounded]
         error = _by_channel(interpreter.value_of(rounded), layer).sub_(exact)
         shift = _mean_shift(layer, error, self.inputs[layer]).nan_to_num(0, 0, 0)
-        return [rounded, weights.constant(bias.data - shift.numpy())]
+        both = [rounded, weights.constant(bias.data - shift.numpy())]
+        self._with_bias[layer, scheme.weight_bits, scheme.block_size] = list(map(replace, both))
+        return both
 
     def encode(self, exact: Graph, decision: Decision, scheme_of: SchemeOf) -> Graph:
         """Unless the decision narrows some tensors, the copy is node for node."""
@@ -86,7 +93,9 @@ class Encoder:
                 narrowing[node] = decision.narrowed[original.output]
             is_exact = weight and weight.is_constant and not weight.encoding
             if is_exact and scheme_of(node.origin).weight_bits:
-                changed = self._quantize_layer(original, scheme_of(node.origin))
+                changed = self._quantize_layer(
+                    self.alike.get(original, original), scheme_of(node.origin)
+                )
                 node.inputs[1 : 1 + len(changed)] = changed
         nodes, graph.nodes = graph.nodes, []
         for node in nodes:

@@ -68,5 +68,6 @@ def decide(statistics: Statistics, scheme_of: SchemeOf, has_fp16: bool) -> Decis
     roomy, tail_in_fp16 = outputs.widen(statistics, scheme_of, has_fp16)
     (in_float, found), seen = widths(statistics, scheme_of, tail_in_fp16), statistics.ranges
     encodings = {t: roomy.get(t) or seen[t].encoding(w.bits, w.symmetric) for t, w in found.items()}
-    narrowed = {t: seen[t].encoding(w.narrowed) for t, w in found.items() if w.narrowed}
+    # A zero point off the centre costs HTP a sum over the whole factor.
+    narrowed = {t: seen[t].encoding(w.narrowed, True) for t, w in found.items() if w.narrowed}
     return Decision(in_float, encodings, narrowed)

@@ -30,6 +30,7 @@ SCHEMES = {
         Scheme("16a8w", 16, 8),
         Scheme("16a8w_kv8", 16, 8, factor_bits=8),
         Scheme("16a4w", 16, 4),
+        Scheme("16a4w_kv8", 16, 4, factor_bits=8),
         Scheme("16a4w_block", 16, 4, block_size=32, first_arch=69),
         Scheme("8a8w", 8, 8),
         Scheme("8a4w", 8, 4),

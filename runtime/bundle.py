@@ -17,7 +17,7 @@ from hexport.backend.formats.flatbuffer import DAMAGE
 from hexport.backend.ir.conversion import as_real
 from hexport.runtime import contexts, pte, tensors
 from hexport.runtime.device import Device
-from hexport.runtime.model import load
+from hexport.runtime.loading import load
 
 VERSION = 1
 MAX_UNPACKED_BYTES = 16 * 2**30

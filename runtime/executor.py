@@ -138,6 +138,9 @@ class Executor:
                 function([values[index] for index in arguments])
             elif step == Step.KERNEL:
                 operands = [self._argument(index) for index in arguments]
+                out = arguments[-1]  # It is listed as the result too.
+                if out in self._dynamic and arguments.index(out) == len(arguments) - 2:
+                    values[out].resize_(0)  # PyTorch complains when it must resize any other.
                 with _resizing() if self._dynamic else contextlib.nullcontext():
                     result = function(operands)
                 if result is not None:

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from hexport.backend.errors import InvalidInputError, QnnError
-from hexport.backend.formats import files
 from hexport.backend.formats.blob import Bytes
 from hexport.runtime import buckets, contexts, nesting, pte, tensors
 from hexport.runtime.delegates import Delegates
@@ -31,8 +30,8 @@ def _cpu_copies(specs: Mapping[str, pte.MethodSpec]) -> dict[str, str]:
 class Model:
     """Call it like the PyTorch model. It keeps state between calls, and is thread-safe."""
 
-    def __init__(self, data: Bytes) -> None:
-        self._data, self._specs = data, pte.read(data)
+    def __init__(self, data: Bytes, methods: Mapping[str, pte.MethodSpec] | None = None) -> None:
+        self._data, self._specs = data, methods or pte.read(data)
         self._buckets = buckets.read(self._specs)
         self._lock = threading.Lock()
         copies = _cpu_copies(self._specs)
@@ -138,8 +137,3 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def load(source: files.PathLike | Bytes) -> Model:
-    """Open a .pte from its path or its bytes."""
-    return Model(files.read(source))

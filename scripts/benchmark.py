@@ -32,7 +32,6 @@ SETS = {
     "unseen": "mobilenetv2:8a8w mobilenetv2:fp16 convnext:8a8w convnext:fp16 whisper:fp16 "
     "distilgpt2:16a8w distilgpt2:fp16 minilm-37:16a8w minilm-384:16a8w minilm-x4:16a8w "
     "resnet50-160:8a8w resnet50-x4:8a8w dinov2-154:16a8w",
-    "llm": "smollm2-decode:fp16 smollm2-decode:16a8w",
 }
 
 

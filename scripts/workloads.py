@@ -4,13 +4,10 @@ The photographs are those that scikit-image and scikit-learn ship. The text is P
 reference, from the standard library. No held-out input shares a source with calibration.
 """
 
-import importlib
 import random
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -130,15 +127,6 @@ def _whisper(held_out: int = 1) -> Workload:
     )
 
 
-def _decode_step() -> Workload:
-    """One token of examples/llm.py, with its cache."""
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    example = importlib.import_module("llm")
-    model, _, text = example.load()
-    steps = list(example.steps(text[:CALIBRATION_BATCHES], 1))
-    return Workload(model, steps, steps[:HELD_OUT], "classify")
-
-
 def _classifier(name: str) -> Any:
     return transformers.AutoModelForImageClassification.from_pretrained(name)
 
@@ -171,7 +159,6 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     ),
     "swin": partial(_vision, partial(_untrained, "SwinConfig"), "classify"),
     "whisper": _whisper,
-    "smollm2-decode": _decode_step,
     "distilgpt2": partial(_text, "distilbert/distilgpt2", "predict", tokens=64),
     "distilbert": partial(_text, "distilbert/distilbert-base-uncased", "embed", tokens=64),
     "t5": partial(_text, "google-t5/t5-small", "embed", tokens=64),

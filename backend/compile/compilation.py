@@ -15,8 +15,8 @@ from hexport.backend.formats.blob import LARGEST_IN_MEMORY
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir import Graph, Refusals, ops
 from hexport.backend.passes import tiling
-from hexport.backend.passes.attention import split_heads
 from hexport.backend.passes.engine import Choices
+from hexport.backend.passes.heads import split_heads
 from hexport.backend.passes.stem import fold_stride_into_depth
 from hexport.backend.qnn.compiler import Compiled
 

@@ -24,6 +24,8 @@ Validator = Callable[[Node], str | None]
 Known = dict[Tensor, Encoding]
 Wanted = list[AnyEncoding | None]
 
+_WIDE_ROW = 4096
+
 
 class _Assigner:
     def __init__(self, graph: Graph, validate: Validator) -> None:
@@ -111,9 +113,22 @@ class _Assigner:
     def cast(self, node: Node) -> None:
         (tensor,), result = node.inputs, node.output
         source = self.made.get(tensor) or self.form(node, tensor, None)
-        if result in self.outputs:
+        if (
+            result in self.outputs
+            and source.encoding
+            and result.dtype == FLOAT
+            and _is_wide_row(result)
+        ):
+            block = 1, 8, 4, result.size // 32  # As one row, it would fill a 32nd of each block.
+            folded = self.emit(node, ops.Reshape, [source], [replace(source, shape=block)])
+            self.emit(
+                node, ops.Reshape, [self.convert(node, folded, Tensor(block, FLOAT))], [result]
+            )
+        elif result in self.outputs:
             self.convert(node, source, result)
-        elif tensor.dtype == result.dtype and (tensor.name or not result.encoding):
+        elif (tensor.dtype == result.dtype and (tensor.name or not result.encoding)) or (
+            source.encoding and result.dtype == FLOAT and not result.encoding
+        ):
             self.made[result] = source
         elif source.dtype == HALF and result.dtype == FLOAT:
             self.made[result] = source  # Its readers quantize it: a Reshape after that goes wrong.
@@ -174,8 +189,10 @@ class _Assigner:
         result = self.result_encoding(node)
         if node.op is ops.Add and result and len(read) == 1:
             # A mask has no range. Only as much of it matters as can move the sum.
-            reach = _range_that_matters(node, read, result)
-            read = dict.fromkeys(computed, Encoding.covering(*reach, result.bits)) | read
+            _, reach = _range_that_matters(node, read, result)
+            # At 16 bits a round figure costs nothing, and lets the layers share one conversion.
+            reach = reach if result.bits < 16 else 2 ** math.ceil(math.log2(reach))
+            read = dict.fromkeys(computed, Encoding.covering(-reach, reach, result.bits)) | read
         if len(read) < len(computed) or not (result or (read and node.output.dtype != FLOAT)):
             return
         if result and not (result := node.op.encodes(node, read.get(node.inputs[0]), result)):
@@ -188,6 +205,8 @@ class _Assigner:
         if node.op is ops.Concat and result:  # Only a clamp at zero survives its own rescaling.
             clamped = (t for t in read if read[t].zero_point and self.made.get(t) in self.clamped)
             same_width |= dict.fromkeys(clamped, result)
+            if any(tensor.shape[node.params["axis"]] == 1 for tensor in read):
+                same_width = dict.fromkeys(read, result)  # A single row can go in unscaled.
         variants = [same_width]
         if node.op.is_layer and not node.op.normalizes and bits == 16 and node.inputs[1] in read:
             second = node.inputs[1]  # HTP multiplies by 8 bits, or from V73 by symmetric 16.
@@ -197,6 +216,10 @@ class _Assigner:
         for known in variants:
             for constants in _constant_encodings(node, known, result, bits):
                 yield [(known | constants).get(tensor) for tensor in node.inputs], result
+
+
+def _is_wide_row(tensor: Tensor) -> bool:
+    return tensor.size == tensor.shape[-1] >= _WIDE_ROW and tensor.size % 32 == 0
 
 
 def _stored(tensor: Tensor, encoding: AnyEncoding | None) -> Tensor:

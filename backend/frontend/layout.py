@@ -76,6 +76,16 @@ class Layout:
             *(axis if old == new else (Run(new, 0),) for axis, old, new in kept),
         ))  # fmt: skip
 
+    def shortened(self, dim: int, length: int) -> "Layout":
+        """Over a stored tensor that has only so much of this axis, which is one run."""
+        ((size, stride),) = joined(self.axes[dim])
+        axes = [
+            tuple(Run(n, s // size * length) if s >= size * stride else Run(n, s) for n, s in runs)
+            for runs in self.axes
+        ]
+        axes[dim] = (Run(length, stride),)
+        return Layout(tuple(axes))
+
     def compact(self) -> "Layout":
         """Undo `expand`: axes that only repeat get size 1."""
         return Layout(tuple(a if any(r.stride for r in a) else (Run(1, 0),) for a in self.axes))

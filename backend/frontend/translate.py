@@ -237,7 +237,9 @@ class _Sketcher(_Translator):
 
     def add(self, node: Node) -> None:
         self.builder.forget()  # Each of two equal nodes must answer for itself.
-        if not objection(self.program, node, edge=False):
+        # Rows that the CPU looks up in a table of integers are a signal, and no count.
+        is_signal = node_marks.is_on_cpu_by_design(node) and not is_integer(node.meta.get("val"))
+        if not is_signal and not objection(self.program, node, edge=False):
             with contextlib.suppress(Exception):  # `translate` says why.
                 self.lower(node)
                 return
@@ -245,9 +247,8 @@ class _Sketcher(_Translator):
         pointwise = torch.Tag.pointwise in getattr(target_of(node), "tags", ())
         is_view = (lowering := lowering_of(node)) and lowering.role == Role.MOVE
         if results := self.stand_in(node):
-            params = {
-                "pointwise": bool(pointwise or is_view or target_of(node) in _WHOLE_QUOTIENTS)
-            }
+            keeps_counts = pointwise or is_view or target_of(node) in _WHOLE_QUOTIENTS
+            params = {"pointwise": bool(keeps_counts) and not is_signal}
             self.builder.add(IrNode(ops.Opaque, sources, results, params, node.name))
 
 

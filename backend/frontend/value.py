@@ -158,13 +158,17 @@ class Value:
         if others or not found:
             return None
         axis, inner = found[-1]
-        axes = [
-            tuple(Run(n, s // size * length) if s >= size * stride else Run(n, s) for n, s in runs)
-            for runs in self.layout.axes
-        ]
-        axes[dim] = (Run(length, stride),)
         sliced = self.emitter.slice(self.tensor, axis, start * inner, length * inner)
-        return Value(self.emitter, sliced, Layout(tuple(axes)))
+        return Value(self.emitter, sliced, self.layout.shortened(dim, length))
+
+    def over(self, other: Value) -> Value:
+        """This same view, of another's elements in place of its tensor's."""
+        runs = self.layout.runs
+        own = Layout(tuple((run,) for run in runs if run.stride))
+        order = own.storage_order()
+        placed = other.reshape(*(own.shape[axis] for axis in order)).permute(*inverse(order))
+        spread = placed.reshape(*(run.size if run.stride else 1 for run in runs))
+        return spread.expand(*(run.size for run in runs)).reshape(*self.shape)
 
     def select(self, dim: int, index: int) -> Value:
         return self.narrow(dim, index % self.shape[dim], 1).squeeze(dim)

@@ -91,6 +91,11 @@ def scaled(weight: Tensor, axis: int, factors: Array) -> Tensor:
     return _derived(like, lambda: interpreter.value_of(weight) * spread)
 
 
+def mapped(weight: Tensor, function: Callable[[torch.Tensor], torch.Tensor]) -> Tensor:
+    """Other real numbers, of the same shape."""
+    return _derived(Tensor(weight.shape), lambda: function(interpreter.value_of(weight)))
+
+
 def slabs(*tensors: torch.Tensor) -> Any:
     """Tensors of one length, cut alike along their first axis."""
     rows = max(_SLAB * len(tensors[0]) // tensors[0].numel(), 1)

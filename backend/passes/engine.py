@@ -117,17 +117,23 @@ class Match:
         *operands: "Match | Callable[[Tensor], bool]",
         sole: bool = False,
         past_views: bool = False,
+        either_way: bool = False,
     ) -> None:
         """A `sole` one has no other reader. With `past_views`, views may lie on the way to it."""
         self.fits = op if callable(op) else (op if isinstance(op, tuple) else (op,)).__contains__
         self.operands, self.sole, self.past_views = operands, sole, past_views
+        self.either_way = either_way
 
     def at(self, g: Rewriter, node: Node | None) -> list[Node] | None:
         """The nodes that match, in the order in which the pattern names them."""
         if node is None or not self.fits(node.op):
             return None
+        found = self._operands(g, node, node.inputs)
+        return found or (self._operands(g, node, node.inputs[::-1]) if self.either_way else None)
+
+    def _operands(self, g: Rewriter, node: Node, inputs: list[Tensor]) -> list[Node] | None:
         found = [node]
-        for wanted, tensor in zip(self.operands, node.inputs, strict=False):
+        for wanted, tensor in zip(self.operands, inputs, strict=False):
             inner = wanted.behind(g, tensor) if isinstance(wanted, Match) else wanted(tensor)
             if not inner:
                 return None

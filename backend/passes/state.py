@@ -73,14 +73,55 @@ def given_rows(program: Program, part: Partition) -> Iterator[Node]:
                 yield rows
 
 
-class _Access(NamedTuple):
+def _carriers(graph: ir.Graph, end: ir.Tensor) -> tuple[list[ir.Node], list[ir.Node]]:
+    """The nodes that pass the state's own elements on, and those that compute with them."""
+    carriers, readers, held = list[ir.Node](), list[ir.Node](), {end}
+    for node in graph.steps:
+        if not held.isdisjoint(node.inputs) and not node.output.name:
+            op = node.op
+            passes_on = op.moves or op is ops.Cast or (op.picks and not op.saturates)
+            (carriers if passes_on and node.output.dtype == ir.FLOAT else readers).append(node)
+            held.update(carrier.output for carrier in carriers[-1:])
+    return carriers, readers
+
+
+class Access(NamedTuple):
+    """The ends through which graphs read and write one stored tensor."""
+
     reads: list[tuple[ir.Graph, ir.Tensor]]
     writes: list[ir.Tensor]
 
+    def _nodes(self) -> tuple[list[ir.Node], list[ir.Node]]:
+        found = [_carriers(*read) for read in self.reads]
+        return [n for each, _ in found for n in each], [n for _, each in found for n in each]
 
-def _access(execution: Execution, buffer: Node) -> _Access | None:
+    def encoding(self) -> Encoding | None:
+        """One that holds all that passes through it, if it is read in integers."""
+        carriers, _ = self._nodes()
+        found = {n: e for n in carriers if isinstance(e := n.output.encoding, Encoding)}
+        if not carriers or carriers[0] not in found:
+            return None
+        narrowed = [each for node, each in found.items() if node.op is ops.Cast and node.origin]
+        bits = min((each.bits for each in narrowed), default=max(e.bits for e in found.values()))
+        deciding = [each for each in narrowed if each.bits == bits] or [*found.values()]
+        lows, highs = zip(*(each.range for each in deciding), strict=True)
+        symmetric = any(each.is_symmetric for each in deciding)
+        return Encoding.covering(min(lows), max(highs), bits, symmetric)
+
+    def store(self, encoding: Encoding | None) -> None:
+        """In that encoding, or in fp16."""
+        carriers, readers = self._nodes()
+        for node in carriers:
+            node.output.encoding = node.output.encoding and encoding
+        for node in () if encoding else (*carriers, *readers):
+            node.needs_float = True
+        for end in (*(end for _, end in self.reads), *self.writes):
+            end.dtype, end.encoding = encoding.dtype if encoding else ir.HALF, encoding
+
+
+def _access(execution: Execution, buffer: Node) -> Access | None:
     """The ends through which a method uses a buffer, unless the CPU computes with it too."""
-    program, access, on_npu = execution.program, _Access([], []), set[Node]()
+    program, access, on_npu = execution.program, Access([], []), set[Node]()
     update = program.updates().get(buffer)
     new, results = update and written(update), [result for _, result in program.outputs]
     for part in execution.partitions:
@@ -94,29 +135,6 @@ def _access(execution: Execution, buffer: Node) -> _Access | None:
             access.writes.append(graph.outputs[part.outputs.index(new)])
     is_read_on_cpu = set(buffer.users) - on_npu - {None if new is update else update}
     return None if is_read_on_cpu or (update and not access.writes) else access
-
-
-def _carriers(graph: ir.Graph, end: ir.Tensor) -> tuple[list[ir.Node], list[ir.Node]]:
-    """The nodes that pass the state's own elements on, and those that compute with them."""
-    carriers, readers, held = list[ir.Node](), list[ir.Node](), {end}
-    for node in graph.steps:
-        if not held.isdisjoint(node.inputs) and not node.output.name:
-            op = node.op
-            passes_on = op.moves or op is ops.Cast or (op.picks and not op.saturates)
-            (carriers if passes_on and node.output.dtype == ir.FLOAT else readers).append(node)
-            held.update(carrier.output for carrier in carriers[-1:])
-    return carriers, readers
-
-
-def _common_encoding(carriers: list[ir.Node]) -> Encoding | None:
-    found = {n: n.output.encoding for n in carriers if isinstance(n.output.encoding, Encoding)}
-    if not carriers or carriers[0] not in found:
-        return None
-    lows, highs = zip(*(encoding.range for encoding in found.values()), strict=True)
-    narrowed = [each.bits for node, each in found.items() if node.op is ops.Cast and node.origin]
-    bits = min(narrowed, default=max(encoding.bits for encoding in found.values()))
-    symmetric = bits > 8 and any(encoding.is_symmetric for encoding in found.values())
-    return Encoding.covering(min(lows), max(highs), bits, symmetric)
 
 
 @whole_pass(optional=True)
@@ -135,16 +153,10 @@ def store_state(executions: Executions, choices: Choices) -> None:
     for buffers in users.values():
         accesses = list(filter(None, map(_access, buffers, buffers.values())))
         reads = [read for access in accesses for read in access.reads]
-        found = [_carriers(*read) for read in reads]
-        carriers, readers = ([node for each in found for node in each[side]] for side in (0, 1))
-        encoding = _common_encoding(carriers) if len(buffers) == 1 else None
+        whole = Access(reads, [end for access in accesses for end in access.writes])
+        encoding = whole.encoding() if len(buffers) == 1 else None
         if len(accesses) < len(buffers) or not reads or not (encoding or choices.has_fp16):
             continue
-        for node in carriers:
-            node.output.encoding = node.output.encoding and encoding
-        for node in () if encoding else (*carriers, *readers):
-            node.needs_float = True
-        for end in (*(end for _, end in reads), *(end for each in accesses for end in each.writes)):
-            end.dtype, end.encoding = encoding.dtype if encoding else ir.HALF, encoding
+        whole.store(encoding)
         for execution, buffer in buffers.items():
             execution.stored_state[buffer] = reads[0][1]

@@ -24,12 +24,12 @@ class Grid(NamedTuple):
     width: int
 
 
-def _best_height(tokens: int) -> int:
-    """The image of the fewest blocks, and among those the one nearest 16 wide."""
+def _best_height(tokens: int, wanted_width: int) -> int:
+    """The image of the fewest blocks, and among those the one nearest that width."""
 
     def cost(height: int) -> tuple[int, int]:
         width = -(-tokens // height)
-        return height * -(-width // _BLOCK_WIDTH), abs(width - 16)
+        return height * -(-width // _BLOCK_WIDTH), abs(width - wanted_width)
 
     return min(range(_BLOCK_HEIGHT, max(tokens // 8, _BLOCK_HEIGHT) + 1, _BLOCK_HEIGHT), key=cost)
 
@@ -72,6 +72,8 @@ class _Tiler:
     def __init__(self, graph: Graph, choices: Choices) -> None:
         self.g, self.height = Rewriter(graph, choices), choices.tile_height
         self.consumers = graph.consumers()
+        softmaxes = (node for node in graph.nodes if node.op is ops.Softmax)
+        self.longest_scores = max((node.output.shape[-1] for node in softmaxes), default=0)
         self.tiled: dict[Tensor, tuple[Grid, Tensor]] = {}
         """The results that were computed as images."""
         self.leaders: set[Node] = set()
@@ -84,6 +86,10 @@ class _Tiler:
                 read.update(
                     t for t in _by_token(node) if node.op.by_token or t.size == node.output.size
                 )
+
+    def wanted_width(self, tokens: int) -> int:
+        """The compiler cuts an image by height. Scores over a long cache need small pieces."""
+        return 8 if self.longest_scores >= 4 * tokens else 16
 
     def grid_for(self, node: Node) -> Grid | None:
         shape = node.output.shape
@@ -103,7 +109,7 @@ class _Tiler:
             batch = shape[0] if matrices > 1 or (len(shape) > 2 and shape[-2] >= 64) else 1
         if (tokens := rows // batch) < _FEWEST_TOKENS:
             return None
-        height = min(self.height or _best_height(tokens), tokens)
+        height = min(self.height or _best_height(tokens, self.wanted_width(tokens)), tokens)
         width = -(-tokens // height)
         if node.op is ops.MatMul and _is_short_8_bit(node) and height % 4 == 0:
             height, width = 4, width * height // 4

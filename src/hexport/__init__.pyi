@@ -8,6 +8,7 @@ from .backend.errors import Unsupported as Unsupported
 from .backend.formats.checksum import with_checksum as with_checksum
 from .backend.frontend.lowerings import lowers as lowers
 from .backend.socs import Soc as Soc
+from .llm.api import lower_llm as lower_llm
 from .lowering.api import Lowered as Lowered
 from .lowering.api import lower as lower
 from .lowering.by_layer import compare as compare
@@ -20,6 +21,6 @@ from .runtime.bundle import Bundle as Bundle
 from .runtime.contexts import extract_contexts as extract_contexts
 from .runtime.device import Device as Device
 from .runtime.inspection import inspect as inspect
-from .runtime.model import load as load
+from .runtime.loading import load as load
 
 __version__: str

@@ -1,9 +1,8 @@
 """Several methods, buckets, state, sharding, options and several SoCs."""
 
 import copy
-from pydoc_data.topics import topics
 
-import llm
+import hand_written
 import pytest
 import stock
 import torch
@@ -97,9 +96,9 @@ def test_a_cache_filled_by_prefill_serves_decode(precision):
         num_attention_heads=4, num_key_value_heads=2, initializer_range=0.1,
     )  # fmt: skip
     model, text = transformers.LlamaForCausalLM(config).eval(), torch.randint(99, (64,)).tolist()
-    lowered = llm.lower(llm.Cached(model, 16), text, 4, precision=precision)
-    calls = [("prefill", x) for x in llm.steps(text[:8], 4)]
-    calls += [("decode", x) for x in llm.steps(text[:11], 1, 8)]
+    lowered = hand_written.lower(hand_written.Cached(model, 16), text, 4, precision=precision)
+    calls = [("prefill", x) for x in hand_written.steps(text[:8], 4)]
+    calls += [("decode", x) for x in hand_written.steps(text[:11], 1, 8)]
     expected, loaded = model(torch.tensor([text[:11]])).logits, hexport.load(lowered.buffer)
     theirs = torch.cat([logits for (logits,) in stock.run_calls(lowered.buffer, calls)], 1)
     assert_matches(theirs, expected, 40 if precision == "fp16" else 25)
@@ -160,25 +159,3 @@ def test_minilm_in_buckets():
     loaded = hexport.load(hexport.lower(work.model, buckets=cut[:3], padding=0).buffer)
     for inputs in cut:
         assert_matches(loaded(*inputs), eager(work.model, inputs), 35)
-
-
-@pytest.mark.slow
-def test_a_pretrained_language_model_says_what_pytorch_says():
-    model, tokenizer, text = llm.load()
-    prompt = tokenizer("The capital of France is").input_ids
-    with hexport.load(llm.lower(model, text).buffer) as npu, torch.no_grad():
-        said = llm.generate(npu.prefill, npu.decode, prompt, 16)
-        assert said == llm.generate(model, model, prompt, 16)
-
-
-@pytest.mark.slow
-def test_a_quantized_language_model_keeps_its_perplexity():
-    model, tokenizer, text = llm.load()
-    unseen = torch.tensor(tokenizer(" ".join(topics["types"].split())).input_ids[: llm.CONTEXT])
-    with hexport.load(llm.lower(model, text, precision="16a8w").buffer) as npu:
-        logits = torch.cat([npu.prefill(*x) for x in llm.steps(unseen.tolist(), llm.CHUNK)], 1)
-    ours, exact = (
-        nn.functional.cross_entropy(x[0, :-1], unseen[1:]).exp()
-        for x in (logits, model.model(unseen[None]).logits)
-    )
-    assert ours < 1.05 * exact

@@ -56,8 +56,36 @@ def _device_arguments(parser: argparse.ArgumentParser, **device: Any) -> None:
     add("--soc", help="the SoC, if the device does not say")
 
 
-def _min_sqnr(text: str) -> float | None:
+def _number_or_none(text: str) -> float | None:
     return None if text.lower() == "none" else float(text)
+
+
+def _lower_llm_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", help="a name on Hugging Face, or a folder")
+    add("-o", "--output", metavar="FILE", help="default: the model's name, with .pte")
+    add("--soc", default=DEFAULT_SOC, help="part number or product name (default: %(default)s)")
+    add("-p", "--precision", default="fp16", help="fp16, 16a8w_kv8, 16a4w_block, ..., or auto")
+    add("-c", "--calibration", metavar="PATH", help="a text file, or data files for an encoder")
+    add("--context", type=int, help="the longest sequence (default: 1024)")
+    add("--chunk", type=int, help="the tokens of a prompt in one call")
+    add("--runner", choices=["executorch", "qualcomm"], default="executorch", help="the app's")
+    add("--language", help="for Whisper, such as en (default: it detects that)")
+    add("--task", help="for Whisper: transcribe or translate")
+    add("--share-weights", action="store_true", help="store them once; the emulator cannot check")
+    limit: dict[str, Any] = {"type": _number_or_none, "default": argparse.SUPPRESS, "metavar": "R"}
+    add("--max-perplexity-ratio", help="the most to accept beside fp32's, or none", **limit)
+    add("--no-verify", dest="verify", action="store_false", help="skip the check on the emulator")
+
+
+def _generate_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("file")
+    add("prompt", nargs="?")
+    add("-i", "--input", metavar="FILE", help="a speech model's features: .npy, .npz or .pt")
+    add("-n", "--max-new-tokens", type=int, metavar="N", help="default: until the answer ends")
+    add("--temperature", type=float, default=0.0, help="default: 0, the likeliest token")
+    add("--no-chat", dest="chat", action="store_false", default=None, help="use no chat template")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -76,7 +104,7 @@ def parser() -> argparse.ArgumentParser:
         return parser
 
     one_device = {"nargs": "?", "const": "", "help": "use a device over adb; alone, the only one"}
-    least: dict[str, Any] = {"type": _min_sqnr, "default": argparse.SUPPRESS, "metavar": "DB"}
+    least: dict[str, Any] = {"type": _number_or_none, "default": argparse.SUPPRESS, "metavar": "DB"}
     lower = command("lower", "compile a model to a .pte, and check it", "Conv2dSequential -p 8a8w")
     _model_arguments(lower)
     add = lower.add_argument
@@ -89,6 +117,10 @@ def parser() -> argparse.ArgumentParser:
     add("--cpu-copy", action="store_true", help="carry a CPU version too")
     add("--bundle", metavar="FILE", help="also write a test bundle")
     add("--save-recipe", metavar="FILE", help="also write the precision of each part")
+
+    about = "compile a language model for an app's runner, and check it"
+    _lower_llm_arguments(command("lower-llm", about, "HuggingFaceTB/SmolLM2-135M-Instruct"))
+    _generate_arguments(command("generate", "answer a prompt with such a file", 'a.pte "Hello"'))
 
     run = command("run", "run a .pte or a bundle, here or on a device", "a.pte -i x.npy -o y.npz")
     add = run.add_argument

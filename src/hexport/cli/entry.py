@@ -19,7 +19,14 @@ _EXIT_CODES = {
     errors.HexportError: 3,
     OSError: 2,
 }
-_HOMES = {"lower": "lowering", "compare": "lowering", "run": "running", "test": "testing"}
+_HOMES = {
+    "lower": "lowering",
+    "compare": "lowering",
+    "run": "running",
+    "test": "testing",
+    "lower-llm": "language",
+    "generate": "language",
+}
 
 
 def _for_json(value: Any) -> Any:
@@ -37,7 +44,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that we clean up.
     try:
         home = importlib.import_module(f"hexport.cli.{_HOMES.get(arguments.command, 'inspecting')}")
-        outcome = getattr(home, arguments.command)(arguments)
+        outcome = getattr(home, arguments.command.replace("-", "_"))(arguments)
     except tuple(_EXIT_CODES) as error:
         code = next(code for kind, code in _EXIT_CODES.items() if isinstance(error, kind))
         print(f"hexport: {error}", file=sys.stderr)

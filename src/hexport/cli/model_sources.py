@@ -72,14 +72,19 @@ def _example_for(name: str, model: Any, transformers: Any) -> dict[str, torch.Te
     raise InvalidInputError(f"hexport cannot make up {kind} for {name}. Give --input.")
 
 
-def _from_hub(name: str, has_inputs: bool) -> Source:
+def quiet_transformers() -> Any:
     try:
         transformers = importlib.import_module("transformers")
     except ImportError:
-        raise InvalidInputError("hf: models need `pip install transformers`.") from None
+        raise InvalidInputError("Such models need `pip install transformers`.") from None
     transformers.logging.set_verbosity_error()
     if not on_terminal():
         transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _from_hub(name: str, has_inputs: bool) -> Source:
+    transformers = quiet_transformers()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)

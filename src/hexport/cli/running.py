@@ -19,7 +19,7 @@ from hexport.cli import datafiles
 from hexport.cli.outcome import Outcome
 from hexport.runtime import bundle, contexts, nesting, pte, tensors
 from hexport.runtime.device import Device
-from hexport.runtime.model import load
+from hexport.runtime.loading import load
 
 _LEAST_AGREEMENT_DB = 20.0
 

@@ -27,7 +27,7 @@ from hexport.report.summary import Report, report_of
 from hexport.runtime import pte
 from hexport.runtime.bundle import Bundle, Case, comparable
 from hexport.runtime.contexts import EndEncodings, edge_encodings
-from hexport.runtime.model import load
+from hexport.runtime.loading import load
 
 _FP16_MIN_SQNR = 25.0
 _CALLS_WITH_STATE = 4
@@ -177,24 +177,38 @@ def lower(
     docs/api.md describes the other `settings`.
     """
     asked, options = split_settings(settings)
-    socs = [soc] if isinstance(soc, str | Soc) else soc
-    targets = [Options.create(each, **options) for each in socs]
-    if not targets:
+    targets = targets_of(soc, options)
+    results = finish(Job(model, example_inputs, Request(precision, calibration, **asked)), targets)
+    return results[targets[0].soc.name] if isinstance(soc, str | Soc) else results
+
+
+def targets_of(soc: str | Soc | Sequence[str | Soc], options: Mapping[str, Any]) -> list[Options]:
+    if not soc and not isinstance(soc, str):
         raise InvalidInputError("Name at least one SoC.")
-    job, results = Job(model, example_inputs, Request(precision, calibration, **asked)), {}
+    return [
+        Options.create(each, **options) for each in ([soc] if isinstance(soc, str | Soc) else soc)
+    ]
+
+
+def finish(
+    job: Job, targets: Sequence[Options], described: Callable[..., Lowered] = Lowered
+) -> dict[str, Lowered]:
+    """A file for each SoC."""
+    results, request = {}, job.request
     with quiet():
         with stage("Exporting"):
             job.prepare(targets)
         for target in targets:
             with stage(f"Compiling for {target.soc.name}"):
                 job.compile(target)
-            uses_xnnpack = job.request.fallback == "xnnpack"
-            buffer = assemble(job.plans, uses_xnnpack, job.request.cpu_copy, job.constant_methods)
-            lowered = results[target.soc.name] = Lowered(job, buffer)
-            if not job.quantizer and isinstance(job.request.min_sqnr, int | float):
+            cpu = request.fallback == "xnnpack", request.cpu_copy
+            with stage("Writing"):
+                buffer = assemble(job.plans, *cpu, job.constant_methods, job.owns_memory)
+            lowered = results[target.soc.name] = described(job, buffer)
+            if job.predicted_sqnr is None and isinstance(request.min_sqnr, int | float):
                 with stage("Checking on the emulator"):  # No simulation knows fp16's kernels.
                     if target.share_weights:
                         lowered._check(_run_partitions(job.plans))
                     else:
                         lowered.verify()
-    return results[targets[0].soc.name] if isinstance(soc, str | Soc) else results
+    return results

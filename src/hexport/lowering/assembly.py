@@ -25,7 +25,7 @@ from hexport.backend.ir.conversion import in_reals, torch_dtype
 from hexport.backend.passes.state import ROW_WRITE, written
 from hexport.lowering.cpu_check import rehearse
 from hexport.lowering.writing import write
-from hexport.partitioner.plan import FOR_SPEED, Plan
+from hexport.partitioner.plan import Plan
 from hexport.runtime import pte, pte_edits
 from hexport.runtime.model import CPU_SUFFIX
 
@@ -176,11 +176,15 @@ def _no_kernel(cause: str, plans: Mapping[str, Plan]) -> LoweringError:
 
 
 def _has_cpu_work(plan: Plan) -> bool:
-    return any(f.reason not in FOR_SPEED for f in plan.fallbacks)
+    return any(f.reason not in plan.by_design for f in plan.fallbacks)
 
 
 def assemble(
-    plans: Mapping[str, Plan], xnnpack: bool, cpu_copy: bool, constant_methods: Mapping[str, Any]
+    plans: Mapping[str, Plan],
+    xnnpack: bool,
+    cpu_copy: bool,
+    constant_methods: Mapping[str, Any],
+    unplanned_ends: bool = False,
 ) -> bytes:
     blobs: _StandIns = {}
     sides = [{m: (plan.program, _Outline(m, plan, blobs).export()) for m, plan in plans.items()}]
@@ -199,7 +203,7 @@ def assemble(
     in_place = any(ROW_WRITE in plan.reasons.values() for plan in plans.values())
     del sides, side
     try:
-        data = write(programs, with_xnnpack, constant_methods, shared, in_place)
+        data = write(programs, with_xnnpack, constant_methods, shared, in_place, unplanned_ends)
     except LoweringError:
         raise
     except Exception as error:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.export import ExportedProgram
+from torch.fx.traceback import preserve_node_meta
 
 from hexport.backend.compat.pytorch import pytree
 from hexport.backend.errors import InvalidInputError, LoweringError
@@ -28,7 +29,7 @@ def quiet() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _evaluating(model: torch.nn.Module) -> Iterator[None]:
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
     modes = {module: module.training for module in model.modules()}
     try:
         for module in modes:
@@ -91,7 +92,7 @@ class Captured:
             named |= {f"{path}.{name}".lstrip("."): tensor for name, tensor in plain.items()}
         buffers = {name: state.setdefault(x.data_ptr(), x.clone()) for name, x in named.items()}
         inputs = Inputs.of(inputs)
-        with quiet(), _evaluating(model):
+        with quiet(), evaluating(model):
             return torch.func.functional_call(model, buffers, inputs.args, inputs.kwargs)
 
 
@@ -106,7 +107,7 @@ def capture(model: Exportable, example_inputs: Any, dynamic_shapes: Any = None) 
         )
     inputs = Inputs.of(example_inputs)
     try:
-        with _evaluating(model):
+        with evaluating(model), preserve_node_meta():
             example = inputs.args, inputs.kwargs
             exported = torch.export.export(model, *example, dynamic_shapes=dynamic_shapes)
     except Exception as error:

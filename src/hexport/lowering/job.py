@@ -25,7 +25,7 @@ from hexport.quantizer import auto
 from hexport.quantizer.batches import Batches, require_data
 from hexport.quantizer.calibration import Calibration
 from hexport.quantizer.replay import replayable
-from hexport.quantizer.schemes import FP16, require_support
+from hexport.quantizer.schemes import require_support
 from hexport.quantizer.sensitivity import worst_layers
 from hexport.runtime.buckets import METHOD as BUCKET_TABLE
 from hexport.runtime.buckets import Buckets, to_json
@@ -53,9 +53,13 @@ def _as_pixels(image: ImageInput, given: Any) -> tuple[Any, ...]:
 
 
 class Job:
+    calibration_type = Calibration
+    owns_memory = False
+    """Whether the app gives the methods the memory for their inputs and outputs."""
+
     def __init__(self, model: Model, inputs: Any, request: Request) -> None:
         self.request, self.recipe = request, request.recipe()
-        self.is_quantized = self.recipe.schemes != [FP16]
+        self.is_quantized = request.is_quantized
         if request.integer_io and not self.is_quantized:
             raise InvalidInputError("integer_io needs a quantized precision, such as 8a8w.")
         self.captured: dict[str, Captured] = {}
@@ -174,7 +178,7 @@ class Job:
             self.plans[method] = plan
         if self.is_quantized:
             settings = self.recipe.per_channel, self.request.thorough, self.request.integer_io
-            self.quantizer = Calibration(self.plans, batches, *settings)
+            self.quantizer = self.calibration_type(dict(self.plans), batches, *settings)
 
     def quantize(self) -> None:
         if not self.quantizer:
@@ -192,8 +196,11 @@ class Job:
         for plan in self.plans.values():
             plan.retarget(options)
         settle(self.plans, self.quantize)
-        if not self.quantizer or not self.quantizer.partitions:
-            return
+        if self.quantizer and self.quantizer.partitions:
+            self.judge()
+
+    def judge(self) -> None:
+        assert self.quantizer
         self.predicted_sqnr = self.quantizer.predict()
         threshold = self.request.threshold
         if threshold is not None and not self.predicted_sqnr >= threshold:

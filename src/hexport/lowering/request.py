@@ -11,6 +11,7 @@ from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.selectors import Selector
 from hexport.lowering.capture import ImageInput
 from hexport.quantizer.recipe import Recipe
+from hexport.quantizer.schemes import FP16
 
 AUTO = "auto"
 _FIXED_MIN_SQNR, _AUTO_MIN_SQNR = 15.0, 20.0
@@ -64,6 +65,10 @@ class Request:
                 f"precision must be a name, a Recipe or its file, not {base!r}."
             )
         return base.changed(self.overrides, self.per_channel)
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.recipe().schemes != [FP16]
 
     @property
     def threshold(self) -> float | None:

@@ -49,6 +49,7 @@ def write(
     constant_methods: Mapping[str, Any] | None = None,
     shared_state: Collection[str] = (),
     in_place: bool = False,
+    unplanned_ends: bool = False,
 ) -> bytes:
     """`programs` is emptied, to free its weights. `xnnpack` names the methods that may use it.
 
@@ -68,6 +69,10 @@ def write(
             name = signature.inputs_to_buffers.get(node.name)
             if name in signature.buffers_to_mutate.values() and name not in shared_state:
                 initialize_on_load(node)
-    planning = _ContiguousPlanning(share_mutable_buffers=bool(shared_state))
+    planning = _ContiguousPlanning(
+        share_mutable_buffers=bool(shared_state),
+        alloc_graph_input=not unplanned_ends,
+        alloc_graph_output=not unplanned_ends,
+    )
     config = ExecutorchBackendConfig(memory_planning_pass=planning, run_reinplace_pass=in_place)
     return edge.to_executorch(config).buffer

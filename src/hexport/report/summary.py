@@ -17,6 +17,7 @@ from hexport.partitioner.plan import Fallback, Plan
 from hexport.quantizer.recipe import Recipe
 from hexport.report import page
 from hexport.report.comparison import Comparison
+from hexport.report.language import LanguageFigures
 from hexport.report.operators import Operator, operators_of
 
 
@@ -65,6 +66,7 @@ class Report:
     predicted_sqnr: float | None = None
     measured_sqnr: float | None = None
     """Set by `verify`."""
+    language: LanguageFigures | None = None
 
     @property
     def estimated_on(self) -> str:
@@ -79,6 +81,13 @@ class Report:
     def cycles(self) -> int | None:
         """The compiler's estimate for all the NPU's work, on the chip `estimated_on`."""
         return self._total("cycles")
+
+    def cycles_of(self, method: str) -> int | None:
+        return self._total("cycles", method)
+
+    @property
+    def cycles_per_token(self) -> int | None:
+        return self.cycles_of(self.language.per_token) if self.language else None
 
     @property
     def traffic_bytes(self) -> int | None:
@@ -101,7 +110,17 @@ class Report:
             ],
             "fallbacks": [asdict(fallback) for fallback in self.fallbacks],
             "notes": self.notes,
+            "language": self.language and asdict(self.language) | {"cycles": self.cycles_per_token},
         }
+
+    def _language_lines(self, figures: LanguageFigures) -> dict[str, str]:
+        cycles, cpu = self.cycles_per_token, megabytes(sum(figures.cpu_bytes.values()))
+        weights, cache = megabytes(figures.weight_bytes), megabytes(figures.cache_bytes)
+        return {
+            "Context": f"{figures.context} tokens, up to {figures.chunk} in a call",
+            "Token": f"{f'{cycles:,} cycles (estimated), and ' if cycles else ''}{cpu} on the CPU",
+            "Memory": f"{weights} of weights, and {cache} of cache",
+        } | ({"Perplexity": str(figures.perplexity)} if figures.perplexity else {})
 
     def summary(self) -> dict[str, str]:
         on_npu = sum(part.operators for part in self.partitions)
@@ -122,6 +141,7 @@ class Report:
             lines["Cycles"] = f"{self.cycles:,} ({basis})"
             traffic = megabytes(self.traffic_bytes or 0)
             lines["Traffic"] = f"{traffic} to and from memory (estimated)"
+        lines |= self._language_lines(self.language) if self.language else {}
         figures = {
             "predicted from calibration": self.predicted_sqnr,
             "measured": self.measured_sqnr,
@@ -138,12 +158,15 @@ class Report:
         return page.render(self.summary(), delegates, self.notes, self.operators, comparison)
 
     def __str__(self) -> str:
-        lines = [f"{label:<10}{text}" for label, text in self.summary().items()]
+        lines = [f"{label:<9} {text}" for label, text in self.summary().items()]
         for number, part in enumerate(self.partitions):
             cycles = part.cycles and f"  {part.cycles} cycles"
             size = megabytes(part.context_bytes)
             lines.append(f"NPU  {part.method} #{number}  {part.mix}  {size}{cycles}")
-        lines += [*map(str, self.fallbacks), *(f"Note {note}" for note in self.notes)]
+        jobs = self.language.cpu_bytes if self.language else {}
+        lines += [f"CPU  {size:,} bytes for each token  {reason}" for reason, size in jobs.items()]
+        lines += [str(fallback) for fallback in self.fallbacks if fallback.reason not in jobs]
+        lines += [f"Note {note}" for note in self.notes]
         return "\n".join(lines)
 
 

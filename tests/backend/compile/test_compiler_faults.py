@@ -48,6 +48,10 @@ WORKED_ROUND = {
         [(1, 10, 12)],
     ),
     "a wide clamp": (nn.Sequential(nn.Linear(32, 32), nn.Hardtanh(-1e3, 1e3)), [(8, 32)]),
+    "a join of one row": (
+        lambda past, new: torch.cat([past, (new * 1.3 + 1).view(1, 2, 1, 16)], 2).sum(1),
+        [(1, 2, 31, 16), (1, 32)],
+    ),
     "two pads": (two_pads, [(1, 40, 12, 20)]),
     "a window past its input": (nn.AvgPool2d(900, ceil_mode=True), [(1, 64, 5, 5)]),
     "a window that skips the rest": (nn.MaxPool2d((1, 5), (2, 3)), [(1, 40, 2, 6)]),

@@ -61,6 +61,19 @@ def conv(g, x, taps=3, stride=1, pad=0):
     return g.op(ops.Conv2d, x, weight, g.constant(r(16)), pad_amount=[[pad] * 2] * 2, **window)
 
 
+def rotary(g, x, cos, sin):
+    heads = dense(g, x, 24).reshape(1, -1, 3, 8)
+    swapped = g.concat([-heads.narrow(3, 4, 4), heads.narrow(3, 0, 4)], 3)
+    return heads * cos + swapped * sin
+
+
+def with_a_cache(g, q, past_keys, past_values, k, v):
+    keys = g.concat([past_keys, k.permute(0, 2, 3, 1)], 3)
+    values = g.concat([past_values, v.permute(0, 2, 1, 3)], 2)
+    keys, values = (repeat_interleave(g, x, 3, 1) for x in (keys, values))
+    return matmul(g, softmax(g, matmul(g, q, keys), -1), values)
+
+
 def attend(g, q, k, v, mask):
     k, v = (repeat_interleave(g, x, 2, 1) for x in (k, v))
     return matmul(g, softmax(g, matmul(g, q, k.transpose()).apply(ops.Tanh) + mask, -1), v)
@@ -232,6 +245,51 @@ def test_split_heads(one_attention):
     check_pass("split_heads", one_attention, HEADS)
     steps = spelling(one_attention).split()
     assert [steps.count(name) for name in ("MatMul", "Softmax", "Concat", "Tile")] == [8, 4, 1, 0]
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 5])
+def test_split_rotary(tokens):
+    inputs = [r(1, tokens, 16), r(1, tokens, 1, 8), r(1, tokens, 1, 8)]
+    check_pass("split_rotary", graph := graph_of(rotary, inputs), inputs)
+    layers = [node for node in graph.nodes if node.op is ops.FullyConnected]
+    assert [layer.output.shape[-1] for layer in layers] == [12, 12]
+    assert spelling(graph).split().count("Multiply") == 4
+
+
+def test_a_table_for_each_head_is_not_taken_for_a_rotary_one():
+    graph = graph_of(rotary, [r(1, 3, 16), r(1, 1, 3, 8), r(1, 1, 3, 8)])
+    before = str(graph)
+    BY_NAME["split_rotary"].run(graph, Choices())
+    assert str(graph) == before
+
+
+def test_scale_tables():
+    inputs = [r(1, 5, 16), r(1, 5, 1, 8), r(1, 5, 1, 8)]
+    check_pass("scale_tables", graph := graph_of(lambda *x: rotary(*x) * 0.25, inputs), inputs)
+    by_a_quarter = [n for n in graph.nodes if n.inputs[-1].size == 1 and n.inputs[-1].data == 0.25]
+    assert [node.output.size for node in by_a_quarter] == [40, 40]
+
+
+def cached(tokens):
+    inputs = [r(1, 6, tokens, 8), r(1, 2, 8, 40), r(1, 2, 40, 8), *r(2, 1, tokens, 2, 8)]
+    graph = graph_of(with_a_cache, inputs)
+    attention.recognize_attention.run(graph, Choices())
+    return graph, inputs
+
+
+@pytest.mark.parametrize(("tokens", "products"), [(1, 4), (4, 18), (16, 18)])
+def test_heads_that_share_a_cache_never_repeat_it_or_join_it_whole(tokens, products):
+    graph, inputs = cached(tokens)
+    check_pass("split_heads", graph, inputs)
+    steps = spelling(graph).split()
+    assert (steps.count("MatMul"), steps.count("Tile")) == (products, 0)
+    assert all(node.output.shape[1] == 1 for node in graph.nodes if node.op is ops.Concat)
+
+
+def test_new_rows_by_head():
+    graph, inputs = cached(16)
+    check_pass("new_rows_by_head", graph, inputs)
+    assert [n.output.shape for n in graph.nodes if n.op is ops.Transpose] == [(1, 1, 8, 16)] * 2
 
 
 def on_cpu(program):

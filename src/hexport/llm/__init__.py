@@ -1,0 +1,1 @@
+"""Language models from `transformers`, as files that an app's runner accepts."""

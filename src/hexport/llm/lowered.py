@@ -1,0 +1,103 @@
+"""A language model's finished file."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from hexport.backend.errors import AccuracyError, InvalidInputError
+from hexport.backend.formats import files
+from hexport.backend.frontend.program import results_of
+from hexport.backend.passes.state import written
+from hexport.llm import reference
+from hexport.llm.job import ContractJob
+from hexport.llm.passages import opening, passages, tokens_of
+from hexport.lowering.api import Lowered
+from hexport.partitioner.plan import Plan
+from hexport.report.language import LanguageFigures, Perplexity
+from hexport.runtime.language import LanguageModel, tokenizer_folder
+from hexport.runtime.loading import load
+
+_QUANTIZED_MIN_SQNR = 5.0
+"""Perplexity has judged the rounding. This only tells a file that works from one that does not."""
+
+
+def _cpu_bytes(plan: Plan) -> dict[str, int]:
+    found, stored = Counter[str](), plan.execution.stored_state
+    sizes = {
+        new: stored[x].dtype.itemsize for x, new in plan.program.updates().items() if x in stored
+    }
+    for node, reason in plan.reasons.items():
+        for result in results_of(written(node)):
+            found[reason] += int(result.numel()) * sizes.get(node, result.itemsize)
+    return dict(found)
+
+
+def _cache_bytes(plan: Plan) -> int:
+    """Of what the NPU reads that is not computed in the call: the cache, wherever it is held."""
+    ends = (pair for p in plan.partitions for pair in zip(p.inputs, p.finished.inputs, strict=True))
+    held = {node: end for node, end in ends if node.op == "placeholder"}
+    is_cache = [*plan.program.initial_state()] or plan.program.user_inputs[
+        1 - len(plan.program.user_outputs) :
+    ]
+    return sum(held[node].size * held[node].dtype.itemsize for node in is_cache if node in held)
+
+
+def _figures(job: ContractJob) -> LanguageFigures:
+    contract, plan = job.contract, job.plans[job.contract.per_token]
+    compiled = {id(p.compiled): p.compiled for each in job.plans.values() for p in each.partitions}
+    weights = sum(each.size for each in compiled.values() if each) + contract.decoder.table.bytes
+    sizes = contract.decoder.context, contract.chunk, contract.per_token, weights
+    return LanguageFigures(*sizes, _cache_bytes(plan), _cpu_bytes(plan), job.perplexity)
+
+
+class LoweredLanguageModel(Lowered):
+    def __init__(self, job: ContractJob, buffer: bytes) -> None:
+        super().__init__(job, buffer)
+        self._contract, self._scorer = job.contract, job.scorer
+        self.tokenizer = job.contract.decoder.tokenizer
+        self.report.language = _figures(job)
+        if job.scorer and not isinstance(job.request.min_sqnr, int | float | None):
+            self._threshold = _QUANTIZED_MIN_SQNR
+
+    def save(self, path: files.PathLike) -> None:
+        """The tokenizer goes beside the file, in a folder: `model.tokenizer` for `model.pte`."""
+        super().save(path)
+        if self.tokenizer is not None and Path(path).is_file():
+            tokenizer_folder(path).mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory() as folder:
+                self.tokenizer.save_pretrained(folder)
+                for saved in filter(Path.is_file, Path(folder).iterdir()):
+                    files.write(tokenizer_folder(path) / saved.name, saved.read_bytes())
+
+    def verify(self, inputs: Any = None, method: str | None = None) -> float:
+        """Run a prompt and a few more tokens, past any window, and compare the logits.
+
+        `inputs` are those tokens, or what an encoder is to take. Returns the worst SQNR in dB.
+        """
+        if method:
+            return super().verify(inputs, method)
+        tokens, encoder = self._contract.trial(inputs)
+        with load(self.buffer) as model:
+            assert isinstance(model, LanguageModel)
+            source = next(iter(encoder.values()), None)
+            length = int(encoder["attention_mask"].sum()) if "attention_mask" in encoder else None
+            ongoing = model.conversation(source if source is None else source[..., :length])
+            found = reference.agreement(self._contract.decoder.model, ongoing, tokens, **encoder)
+        self.report.measured_sqnr = found
+        if self._threshold is not None and not found >= self._threshold:
+            raise AccuracyError(
+                f"The logits reach {found:.1f} dB against PyTorch, under the "
+                f"{self._threshold:g} dB required."
+            )
+        return found
+
+    def perplexity(self, text: Any) -> Perplexity:
+        """Of the quantized model, simulated, and of the fp32 one, on text or token ids."""
+        if not self._scorer:
+            raise InvalidInputError(
+                "Perplexity is for a decoder that was quantized with calibration."
+            )
+        decoder = self._contract.decoder
+        tokens = tokens_of(text, self.tokenizer, decoder.anatomy.vocabulary)
+        return self._scorer(passages(tokens, self._scorer.length, opening(self.tokenizer), decoder))
