@@ -8,10 +8,22 @@ from torch.fx import Node
 from torch.fx.passes.utils.fuser_utils import topo_sort
 
 from hexport.backend.execution import Partition
+from hexport.backend.frontend import Role, lowering_of
 from hexport.backend.frontend.program import Program, results_of
 
 _CUT_WINDOW = 0.6
 """A shard ends at the cheapest cut between this share of the size limit and all of it."""
+
+
+def _awaited(program: Program, accepted: Collection[Node]) -> set[Node]:
+    """What leads to a CPU node, which in turn leads to an accepted one."""
+    before_npu, before_cpu = set[Node](), set[Node]()
+    for node in reversed(program.graph.nodes):
+        if node in accepted or node in before_npu:
+            before_npu.update(node.all_input_nodes)
+        if node in before_cpu or (node in before_npu and node not in accepted):
+            before_cpu.update(node.all_input_nodes)
+    return before_cpu
 
 
 def _rounds(program: Program, accepted: Collection[Node]) -> list[list[Node]]:
@@ -24,7 +36,13 @@ def _rounds(program: Program, accepted: Collection[Node]) -> list[list[Node]]:
         earliest[node] = max(waits, default=0)
         if node in accepted:
             rounds[earliest[node]].append(node)
-    return [rounds[index] for index in sorted(rounds)]
+    early = _awaited(program, accepted).intersection(rounds[0])
+    if 1 in rounds and all((found := lowering_of(n)) and found.role == Role.MOVE for n in early):
+        # The CPU waits only for views of the inputs, so nothing else need come before it.
+        later = {*rounds[0], *rounds[1]} - early
+        rounds[0] = [node for node in rounds[0] if node in early]
+        rounds[1] = [node for node in program.graph.nodes if node in later]
+    return [rounds[index] for index in sorted(rounds) if rounds[index]]
 
 
 def _elements(node: Node) -> int:

@@ -1,6 +1,6 @@
 """Lowers the incumbent's hand-written Llama at SmolLM2's sizes, with its recipe for that model.
 
-    python scripts/incumbent_llama.py LAYERS CONTEXT TOKENS
+    python scripts/incumbent_llama.py LAYERS CONTEXT TOKENS [FILE]
 
 llm_benchmark.py runs this behind the meter. The weights are random, so only the cycles count.
 """
@@ -8,15 +8,19 @@ llm_benchmark.py runs this behind the meter. The weights are random, so only the
 import importlib
 import importlib.util
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
 from executorch.backends.qualcomm import _passes as passes
+from executorch.backends.qualcomm._passes.build_quant_io import BuildQuantIo
 from executorch.backends.qualcomm._passes.qnn_pass_manager import get_qnn_pass_manager_cls
 from executorch.backends.qualcomm.quantizer.quantizer import QnnQuantizer
 from executorch.backends.qualcomm.serialization.qc_schema import QcomChipset
 from executorch.backends.qualcomm.utils import constants, utils
 from executorch.examples.models.llama.model_args import ModelArgs
+from executorch.exir import ExecutorchBackendConfig
+from executorch.exir.passes import MemoryPlanningPass
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
 CHIP, PACKAGE = QcomChipset.QCS9100, "executorch.examples.qualcomm.oss_scripts.llama"
@@ -52,7 +56,7 @@ def type_held_by_the_runner(node: torch.fx.Node) -> torch.dtype | None:
 
 @torch.no_grad()
 def main() -> None:
-    model, inputs = llama(*map(int, sys.argv[1:]))
+    model, inputs = llama(*map(int, sys.argv[1:4]))
     quantizer = QnnQuantizer(soc_model=CHIP)
     quantizer.set_recipe(from_its_examples("static_llm_quant_recipe").Smollm2QuantRecipe().recipe)
     observed = prepare_pt2e(torch.export.export(model, inputs, strict=True).module(), quantizer)
@@ -66,9 +70,13 @@ def main() -> None:
     on_integers = utils.generate_htp_compiler_spec(use_fp16=False)
     specs = utils.generate_qnn_executorch_compiler_spec(CHIP, on_integers, use_mha2sha=True)
     order = manager.get_passes_dependency_for_capture_program()
-    utils.to_edge_transform_and_lower_to_qnn(
+    edge = utils.to_edge_transform_and_lower_to_qnn(
         convert_pt2e(observed), inputs, specs, passes_job=steps, dep_table=order
     )
+    for path in sys.argv[4:]:
+        ends = MemoryPlanningPass(alloc_graph_input=False, alloc_graph_output=False)
+        config = ExecutorchBackendConfig(memory_planning_pass=ends, passes=[BuildQuantIo()])
+        Path(path).write_bytes(edge.to_executorch(config).buffer)
 
 
 if __name__ == "__main__":

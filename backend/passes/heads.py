@@ -6,12 +6,13 @@ share are never repeated, and a cache is never joined to its new rows as a whole
 """
 
 import math
+from dataclasses import replace
 
 from hexport.backend.frontend.layout import Layout, joined
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import Node, Tensor, ops
+from hexport.backend.ir import Encoding, Node, Tensor, ops
 from hexport.backend.passes.attention import steps_to, weights_shape
-from hexport.backend.passes.engine import Match, Rewriter, rewrite
+from hexport.backend.passes.engine import Match, Rewriter, constant, rewrite
 
 _FEWEST_QUERIES = 16
 
@@ -65,6 +66,30 @@ def _joined_head(g: Rewriter, whole: Value, index: int, dim: int) -> Value:
     if len(heads) == 1:
         return heads[0]
     return g.op(ops.Concat, *heads, axis=dim, encoding=whole.tensor.encoding)
+
+
+def _is_one_hot(g: Rewriter, select: Node) -> bool:
+    found = Match(ops.Equal, constant, past_views=True, either_way=True).behind(g, select.inputs[0])
+    if not found or [tensor.size for tensor in found[0].computed] != [1]:
+        return False
+    (places,) = (tensor.data for tensor in found[0].inputs if tensor.is_constant)
+    return len(set(places.flat)) == places.size
+
+
+def _written(g: Rewriter, whole: Value, dim: int) -> tuple[Value, Value, Value] | None:
+    """For a cache with one row replaced: flags for where, the new row, and the old cache."""
+    narrowing = g.producer(whole.tensor, ops.Cast)
+    select = g.producer(narrowing.inputs[0] if narrowing else whole.tensor, ops.Select)
+    if not select or select.inputs[2].shape != whole.tensor.shape or not _is_one_hot(g, select):
+        return None
+    spread = [whole.over(g.view(t).expand(*whole.tensor.shape)) for t in select.inputs]
+    where, row, past = spread[0].compact(), spread[1].compact(), spread[2]
+    if where.size != where.shape[dim] or row.shape[dim] > 1 or row.tensor.is_constant:
+        return None
+    row = spread[1].narrow(dim, 0, 1)
+    if narrowing:
+        row = replace(row, tensor=g.again(narrowing, row.tensor))
+    return where.reshape(1, 1, 1, -1), row, past
 
 
 def _cache_join(g: Rewriter, transpose: Node) -> Node | None:
@@ -132,6 +157,10 @@ class _Heads:
 
     def _scores(self, index: int) -> Tensor:
         g, first = self.g, self.first
+        if self.queries == 1 and (written := _written(g, self.key, 3)):
+            query = self._rows(self.query, index).stored()
+            new, old = (g.value(self._multiply(first, query, _head(x, index))) for x in written[1:])
+            return g.where(written[0], new, old).encoded_as(first).stored()
         if self.queries == 1:  # Joining the keys then costs less than joining the scores.
             keys = _joined_head(g, self.key, index, 3)
             return self._multiply(first, self._rows(self.query, index).stored(), keys)
@@ -145,6 +174,23 @@ class _Heads:
             else parts[0]
         )
 
+    def _mixed(self, weights: Tensor, index: int) -> Tensor:
+        g, last = self.g, self.last
+        are_shares = self.queries == 1 and self.middle[-1][0].op is ops.Softmax
+        if not are_shares or not (written := _written(g, self.value, 2)):
+            return self._multiply(last, weights, _joined_head(g, self.value, index, 2))
+        where, row, past = written
+        old, new = (
+            g.where(where, *x).stored() for x in ((0.0, g.value(weights)), (g.value(weights), 0.0))
+        )
+        old.encoding = new.encoding = weights.encoding
+        new = g.emit(ops.ReduceMax, new, axes=[3], keep_dims=True, encoding=weights.encoding)
+        terms = [self._multiply(last, w, _head(x, index)) for w, x in ((old, past), (new, row))]
+        held, wanted = self.value.tensor.encoding, last.output.encoding
+        if isinstance(held, Encoding) and wanted:  # The two may cancel, so each can be the larger.
+            terms[0].encoding = terms[1].encoding = held.widened(wanted.bits)
+        return g.emit(ops.Add, *terms, encoding=last.output.encoding)
+
     def result(self, index: int) -> Tensor:
         """Of the group that starts at this head, side by side."""
         g, scores = self.g, self._scores(index)
@@ -152,7 +198,7 @@ class _Heads:
             own = step.inputs[place]
             operands = (scores if t is own else self._share(t, step, index) for t in step.inputs)
             scores = g.again(step, *operands, **{"axis": 3} if step.op is ops.Softmax else {})
-        mixed = self._multiply(self.last, scores, _joined_head(g, self.value, index, 2))
+        mixed = self._mixed(scores, index)
         return g.value(mixed).reshape(self.batch[0], 1, self.queries, -1).stored()
 
 

@@ -1,5 +1,9 @@
 """Files for `qnn_llama_runner`. It cannot be built here, so `Runner` follows its source."""
 
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import stock
@@ -112,3 +116,20 @@ def test_the_weights_can_be_stored_once():
 def test_a_chunk_that_the_runners_window_mask_cannot_serve_is_refused():
     with pytest.raises(hexport.InvalidInputError, match="within the window"):
         lowered("gemma2", chunk=WINDOW + 1)
+
+
+@pytest.mark.slow
+def test_the_inputs_and_outputs_are_those_of_the_incumbents_file(tmp_path):
+    script = Path(__file__).parents[2] / "scripts/incumbent_llama.py"
+    command = [sys.executable, script, "2", str(CONTEXT), str(CHUNK), tmp_path / "theirs.pte"]
+    subprocess.run(command, env=stock.ENVIRONMENT, check=True, capture_output=True)
+    sizes = {"hidden_size": 576, "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64}
+    model = tiny("llama", vocab_size=49152, **sizes)
+    ours = hexport.lower_llm(model, SOC, "16a8w", TEXT, CONTEXT, CHUNK, "qualcomm").buffer
+
+    def ends(method):
+        values = (method.values[n] for n in (*method.inputs, *method.outputs))
+        return [(end.dtype, end.shape, end.place) for end in values]
+
+    theirs = pte.read((tmp_path / "theirs.pte").read_bytes())["forward"]
+    assert ends(pte.read(ours)["prefill_forward"]) == ends(theirs)

@@ -286,6 +286,20 @@ def test_heads_that_share_a_cache_never_repeat_it_or_join_it_whole(tokens, produ
     assert all(node.output.shape[1] == 1 for node in graph.nodes if node.op is ops.Concat)
 
 
+@pytest.mark.parametrize("places", [[0, 1, 2, 3, 4], [0, 3, 3, 1, 2]])
+def test_one_new_row_is_not_written_into_a_copy_of_the_cache(places):
+    def step(g, q, keys, values, k, v, at):
+        where = g.constant(torch.tensor(places)).eq(at).reshape(5, 1)
+        written = g.where(where, k, keys), g.where(where, v, values)
+        return attend(g, q, *written, 0.0)
+
+    inputs = [r(1, 4, 1, 8), *r(2, 1, 2, 5, 8), *r(2, 1, 2, 1, 8), torch.tensor([3]).int()]
+    attention.recognize_attention.run(graph := graph_of(step, inputs), Choices())
+    check_pass("split_heads", graph, inputs)
+    copies = [n for n in graph.nodes if n.op is ops.Select and n.output.shape == (1, 2, 5, 8)]
+    assert len(copies) == (0 if len(set(places)) == 5 else 2)
+
+
 def test_new_rows_by_head():
     graph, inputs = cached(16)
     check_pass("new_rows_by_head", graph, inputs)
