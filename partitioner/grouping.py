@@ -8,7 +8,6 @@ from torch.fx import Node
 from torch.fx.passes.utils.fuser_utils import topo_sort
 
 from hexport.backend.execution import Partition
-from hexport.backend.frontend import Role, lowering_of
 from hexport.backend.frontend.program import Program, results_of
 
 _CUT_WINDOW = 0.6
@@ -37,8 +36,9 @@ def _rounds(program: Program, accepted: Collection[Node]) -> list[list[Node]]:
         if node in accepted:
             rounds[earliest[node]].append(node)
     early = _awaited(program, accepted).intersection(rounds[0])
-    if 1 in rounds and all((found := lowering_of(n)) and found.role == Role.MOVE for n in early):
-        # The CPU waits only for views of the inputs, so nothing else need come before it.
+    constants = (s for node in early for s in node.all_input_nodes if program.is_constant(s))
+    if 1 in rounds and not any(x.dim() > 1 for node in constants for x in results_of(node)):
+        # The CPU waits for no layer, as when it makes a mask. Then none need come before it.
         later = {*rounds[0], *rounds[1]} - early
         rounds[0] = [node for node in rounds[0] if node in early]
         rounds[1] = [node for node in program.graph.nodes if node in later]

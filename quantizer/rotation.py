@@ -6,7 +6,6 @@ is QuaRot (Ashkboos et al., 2024), with Hartley's transform, which exists at eve
 
 import functools
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -14,13 +13,16 @@ from networkx.utils import UnionFind
 
 from hexport.backend.ir import FLOAT, Graph, Node, Tensor, interpreter, ops, weights
 
+_SEED = 48_271
+"""Not 0, with which a random model would have a row of weights that matches the signs."""
+
 
 @functools.cache
 def _factors(width: int) -> list[torch.Tensor]:
     """Signs, and two small transforms whose Kronecker product is a whole one."""
     outer = max(n for n in range(1, math.isqrt(width) + 1) if width % n == 0)
     spectra = (torch.fft.fft(torch.eye(n), norm="ortho") for n in (outer, width // outer))
-    signs = torch.randn(width, generator=torch.Generator().manual_seed(0)).sign()
+    signs = torch.randn(width, generator=torch.Generator().manual_seed(_SEED)).sign()
     return [signs, *(x.real - x.imag for x in spectra)]
 
 
@@ -45,9 +47,8 @@ def _is_dense(node: Node) -> bool:
     return node.op is ops.FullyConnected and is_exact
 
 
-@dataclass
+@dataclass(eq=False)
 class _Stream:
-    tensors: list[Tensor]
     writers: list[Node] = field(default_factory=list)
     readers: list[Node] = field(default_factory=list)
 
@@ -58,9 +59,9 @@ def _streams(graph: Graph) -> dict[Tensor, _Stream]:
     inner = {node for node in graph.nodes if node.output.dtype == FLOAT and _passes_on(node)}
     for node in inner:
         groups.union(node.output, *(t for t in node.data_operands if not t.is_constant))
-    found = {
-        t: stream for group in groups.to_sets() for stream in [_Stream([*group])] for t in group
-    }
+    found: dict[Tensor, _Stream] = {}
+    for group in groups.to_sets():
+        found |= dict.fromkeys(group, _Stream())
     for node in (node for node in graph.nodes if node not in inner or node.inputs[0].is_constant):
         if node.output in found:
             found[node.output].writers.append(node)
@@ -69,22 +70,33 @@ def _streams(graph: Graph) -> dict[Tensor, _Stream]:
     return found
 
 
-def _turn_between(graph: Graph, end: Node, forward: bool) -> None:
+def _turn_between(graph: Graph, end: Node, has_fp16: bool) -> None:
     """A layer of its own, after an input or before an output. fp16 holds the outliers there."""
+    forward = bool(end.inputs[0].name)
     outer = end.output if forward else end.inputs[0]
     turn, spare = _turned(torch.eye(outer.shape[-1])), Tensor(outer.shape)
     matrix = weights.constant(turn.T.contiguous() if forward else turn)
     matrix.encoding = weights.channel_encoding(matrix.data, 0)
     operands = [spare if forward else outer, matrix, weights.constant(torch.zeros(len(turn)))]
     origin = next(iter(graph.blame([end], "")))
-    layer = Node(ops.FullyConnected, operands, [outer if forward else spare], {}, origin, True)
+    layer = Node(ops.FullyConnected, operands, [outer if forward else spare], {}, origin, has_fp16)
     (end.outputs if forward else end.inputs)[0] = spare
     graph.nodes.insert(graph.nodes.index(end) + forward, layer)
 
 
-def _turn_reader(layer: Node, gain: torch.Tensor) -> None:
-    old = layer.inputs[1]
-    layer.inputs[1] = weights.mapped(old, lambda x: _turned(x * gain))
+def _folds(norm: Node, streams: dict[Tensor, _Stream]) -> bool:
+    """Whether it is an RMS norm whose gain the layers after it can take over."""
+    if norm.op is not ops.RmsNorm or len(norm.computed) > 1 or norm.inputs[2].data.any():
+        return False
+    after = streams[norm.output]
+    return after.writers == [norm] and all(map(_is_dense, after.readers))
+
+
+def _turn_readers(norm: Node, layers: list[Node]) -> None:
+    gain = interpreter.value_of(norm.inputs[1])
+    norm.inputs[1] = weights.constant(torch.ones_like(gain))
+    for layer in layers:
+        layer.inputs[1] = weights.mapped(layer.inputs[1], lambda x: _turned(x * gain))
 
 
 def _turn_writer(layer: Node) -> None:
@@ -92,36 +104,16 @@ def _turn_writer(layer: Node) -> None:
     layer.inputs[2] = weights.mapped(layer.inputs[2], _turned)
 
 
-def _rotate(graph: Graph) -> None:
+def rotate_streams(graph: Graph, has_fp16: bool) -> None:
+    """The graph still takes and gives what it did."""
     streams = _streams(graph)
-
-    def is_foldable(norm: Node) -> bool:
-        after = streams[norm.output] if norm.op is ops.RmsNorm else None
-        is_plain = all(t.is_constant for t in norm.inputs[1:]) and after and after.writers == [norm]
-        return bool(
-            after
-            and is_plain
-            and not norm.inputs[2].data.any()
-            and all(map(_is_dense, after.readers))
-        )
-
-    for stream in {id(stream): stream for stream in streams.values()}.values():
+    for stream in dict.fromkeys(streams.values()):
         norms = [node for node in stream.readers if not node.output.name]
         layers = [node for node in stream.writers if not node.inputs[0].name]
-        if not (norms and layers and all(map(is_foldable, norms)) and all(map(_is_dense, layers))):
-            continue
-        for norm in norms:
-            gain = interpreter.value_of(norm.inputs[1])
-            norm.inputs[1] = weights.constant(torch.ones_like(gain))
-            for layer in streams[norm.output].readers:
-                _turn_reader(layer, gain)
-        for node in stream.writers:
-            _turn_writer(node) if node in layers else _turn_between(graph, node, forward=True)
-        for node in (node for node in stream.readers if node not in norms):
-            _turn_between(graph, node, forward=False)
-
-
-def rotate_streams(graphs: Iterable[Graph]) -> None:
-    """Each graph still takes and gives what it did."""
-    for graph in graphs:
-        _rotate(graph)
+        if norms and all(_folds(n, streams) for n in norms) and all(map(_is_dense, layers)):
+            for norm in norms:
+                _turn_readers(norm, streams[norm.output].readers)
+            for layer in layers:
+                _turn_writer(layer)
+            for end in (n for n in stream.writers + stream.readers if n not in norms + layers):
+                _turn_between(graph, end, has_fp16)

@@ -47,6 +47,15 @@ class Conversation:
         return logits
 
 
+def padded_with_mask(tokens: Sequence[int], length: int) -> tuple[torch.Tensor, ...]:
+    """What an encoder of text takes."""
+    if not 0 < len(tokens) <= length:
+        raise InvalidInputError(
+            f"The prompt has {len(tokens)} tokens. The encoder takes 1 to {length}."
+        )
+    return tuple(fitted(torch.tensor([x]), (1, length), 0) for x in (tokens, [1] * len(tokens)))
+
+
 class AfterEncoder(Conversation):
     """As for `Seq2SeqRunner`."""
 

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import itertools
+import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -13,19 +14,20 @@ import torch
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import files
 from hexport.backend.formats.blob import Bytes
-from hexport.backend.ir.conversion import as_real, fitted
+from hexport.backend.ir.conversion import as_real
 from hexport.runtime import conversation as talk
 from hexport.runtime import pte, tensors
 from hexport.runtime.model import Model
 
 CONTEXT, CHUNK = "get_max_context_len", "get_max_seq_len"
 ENDS, START, WINDOW = "get_eos_ids", "decoder_start_token_id", "get_sliding_window"
+TOKENIZER_SETTINGS = "tokenizer_config.json"
 _UNFINISHED = "\ufffd"
 """A token can end in the middle of a character."""
 
 
 def tokenizer_folder(path: files.PathLike) -> Path:
-    return Path(path).with_suffix(".tokenizer")
+    return Path(f"{os.fspath(path).removesuffix('.pte')}.tokenizer")
 
 
 def is_language_model(methods: Mapping[str, pte.MethodSpec]) -> bool:
@@ -40,10 +42,13 @@ class LanguageModel(Model):
         self._latest: talk.Conversation | None = None
         self.context: int = self.run_flat(CONTEXT, [])[0]
 
+    def _is_beside_a_tokenizer(self) -> bool:
+        return bool(self._path) and (tokenizer_folder(self._path) / TOKENIZER_SETTINGS).is_file()
+
     @functools.cached_property
     def tokenizer(self) -> Any:
         """The one that was saved beside the file. Another can be assigned."""
-        if not self._path or not tokenizer_folder(self._path).is_dir():
+        if not self._is_beside_a_tokenizer():
             where = f"in {tokenizer_folder(self._path)}" if self._path else "for a file in memory"
             raise InvalidInputError(
                 f"There is no tokenizer {where}. Give token ids, or set the model's `tokenizer`."
@@ -81,12 +86,7 @@ class LanguageModel(Model):
         wanted, *mask = self._inputs_of(talk.ENCODER)
         if not mask:
             return [tensors.as_tensor(source)]
-        tokens = torch.tensor([self._tokens(source, chat=False)])
-        if tokens.numel() > wanted.shape[1]:
-            raise InvalidInputError(
-                f"The prompt has {tokens.numel()} tokens, and the encoder takes {wanted.shape[1]}."
-            )
-        return [fitted(x, wanted.shape, 0) for x in (tokens, torch.ones_like(tokens))]
+        return [*talk.padded_with_mask(self._tokens(source, chat=False), wanted.shape[1])]
 
     def conversation(self, source: Any = None) -> talk.Conversation:
         """Starts a sequence, to `feed` tokens to. `source` is for the encoder, if there is one."""
@@ -113,9 +113,8 @@ class LanguageModel(Model):
     ) -> Iterator[int]:
         if temperature < 0 or (most is not None and most < 0):
             raise InvalidInputError("max_new_tokens and temperature cannot be negative.")
-        tokens = (
-            self._constants(START) if talk.DECODER in self.methods else self._tokens(prompt, chat)
-        )
+        has_encoder = talk.DECODER in self.methods
+        tokens = self._constants(START) if has_encoder else self._tokens(prompt, chat)
         if not 0 < len(tokens) < self.context:
             raise InvalidInputError(
                 f"The prompt has {len(tokens)} tokens. With a context of {self.context}, it needs "
@@ -123,9 +122,8 @@ class LanguageModel(Model):
             )
         room = self.context - len(tokens)
         self._latest = ongoing = self.conversation(prompt)
-        return itertools.islice(
-            self._sampled(ongoing, tokens, temperature), min(most or room, room) * (most != 0)
-        )
+        count = room if most is None else min(most, room)
+        return itertools.islice(self._sampled(ongoing, tokens, temperature), count)
 
     def _sampled(
         self, ongoing: talk.Conversation, tokens: list[int], temperature: float
@@ -136,10 +134,10 @@ class LanguageModel(Model):
                 if self._latest is not ongoing:
                     raise InvalidInputError("A later prompt has taken over this model's cache.")
                 logits = ongoing.feed(tokens)
-            drawn = (
-                (logits / temperature).softmax(0).multinomial(1) if temperature else logits.argmax()
-            )
-            if (tokens := [int(drawn)])[0] in ends:
+            if temperature:
+                logits = (logits / temperature).softmax(0)
+            tokens = [int(logits.multinomial(1) if temperature else logits.argmax())]
+            if tokens[0] in ends:
                 return
             yield tokens[0]
 
@@ -158,10 +156,8 @@ class LanguageModel(Model):
 
     def _answers_in_text(self, prompt: Any) -> bool:
         hears = talk.DECODER in self.methods and len(self._inputs_of(talk.ENCODER)) == 1
-        has_tokenizer = "tokenizer" in vars(self) or (
-            self._path and tokenizer_folder(self._path).is_dir()
-        )
-        return bool(has_tokenizer) if hears else _is_text(prompt)
+        has_tokenizer = "tokenizer" in vars(self) or self._is_beside_a_tokenizer()
+        return has_tokenizer if hears else _is_text(prompt)
 
     def stream(
         self,

@@ -1,6 +1,7 @@
 """`generate` on a loaded file, and from the command line."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -82,6 +83,13 @@ def test_one_answer_cannot_go_on_in_the_cache_of_another(path):
 def test_a_prompt_that_does_not_fit_is_refused_at_once(path, prompt, message):
     with pytest.raises(hexport.InvalidInputError, match=message):
         hexport.load(path).stream(prompt)
+
+
+def test_a_file_does_not_inherit_the_tokenizer_of_the_one_it_replaces(path, tmp_path):
+    shutil.copytree(path.with_suffix(".tokenizer"), tmp_path / "a.tokenizer")
+    hexport.lower_llm(tiny("gpt2"), SOC, context=8, chunk=1).save(tmp_path / "a.pte")
+    with pytest.raises(hexport.InvalidInputError, match="no tokenizer"):
+        hexport.load(tmp_path / "a.pte").generate("Hi")
 
 
 def test_the_command_line(path, capsys):

@@ -8,6 +8,8 @@ from support import SOC
 from tiny_llms import CHUNK, CONTEXT, random_tokens, tiny, tokenizer
 
 import hexport
+from hexport.backend.compile import compilation, stored_types
+from hexport.backend.ir import Graph, ops
 from hexport.llm import job
 
 TEXT = torch.tensor([random_tokens(640, 7)])
@@ -56,7 +58,7 @@ def test_rotation_saves_a_stream_with_an_outlier(monkeypatch):
         return file.report.language.perplexity.expected_ratio - 1
 
     turned = divergence()
-    monkeypatch.setattr(job, "rotate_streams", lambda graphs: None)
+    monkeypatch.setattr(job, "rotate_streams", lambda *_: None)
     assert turned < divergence() / 5
 
 
@@ -72,6 +74,25 @@ def test_auto_gives_four_bits_to_the_layers_that_bear_them():
     assert {"16a4w"} <= set(file.recipe.overrides.values()) <= {"16a4w", "16a4w_block"}
     assert 0 < len(file.recipe.overrides) < 15
     assert file.verify() > 10
+
+
+def test_a_chip_with_no_fp16():
+    file = hexport.lower_llm(tiny("llama"), "QCM6490", "16a8w_kv8", TEXT, CONTEXT, CHUNK)
+    assert not [each for each in file.report.fallbacks if "_proj" in each.module]
+    assert file.verify() > 18
+
+
+def test_an_operator_that_the_compiler_refuses_in_the_middle_of_a_layer(monkeypatch):
+    real = stored_types.assign
+
+    def refusing_once(graph, validate):
+        monkeypatch.setattr(stored_types, "assign", real)
+        norms = [node for node in graph.nodes if node.op is ops.RmsNorm]
+        return Graph(refusals=graph.blame(norms[1:2], "it is refused"))
+
+    monkeypatch.setattr(compilation, "concede", lambda *_: False)
+    monkeypatch.setattr(stored_types, "assign", refusing_once)
+    assert lowered(tiny("llama"), "16a8w").verify() > 20  # Its 8-bit weights alone leave 22 dB.
 
 
 def test_shards_and_learned_positions():

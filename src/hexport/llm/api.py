@@ -17,6 +17,7 @@ from hexport.llm.lowered import LoweredLanguageModel
 from hexport.llm.passages import opening, passage_length, passages, tokens_of
 from hexport.llm.qualcomm_runner import QualcommRunner
 from hexport.llm.seq2seq_runner import Seq2SeqRunner
+from hexport.llm.teacher import Unlike
 from hexport.llm.text_runner import TextRunner
 from hexport.lowering.api import finish, targets_of
 from hexport.lowering.capture import evaluating, quiet
@@ -136,5 +137,9 @@ def lower_llm(
         contract = _contract(decoder, runner, chunk, language=language, task=task)
         job = _job(contract, request, max_perplexity_ratio)
         _require_same_model(contract)
-    results = finish(job, targets, LoweredLanguageModel)
+    try:
+        results = finish(job, targets, LoweredLanguageModel)
+    except Unlike:
+        assert isinstance(job, TaughtJob)
+        results = finish(job.unrotated(), targets, LoweredLanguageModel)
     return results[targets[0].soc.name] if isinstance(soc, str | Soc) else results

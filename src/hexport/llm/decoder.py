@@ -93,6 +93,20 @@ class Decoder:
         seeded = torch.Generator().manual_seed(0)
         return torch.randint(len(self.table.rows), [count], generator=seeded).tolist()
 
+    def embed(self, tokens: torch.Tensor) -> torch.Tensor:
+        own = functools.partial(type(self._embedding).forward, self._embedding)
+        return own(tokens) if self._is_exact else self.table(tokens)
+
+    def encode(self, source: torch.Tensor, *mask: torch.Tensor) -> torch.Tensor:
+        """Runs the model's encoder, on our one table of embeddings if it has the decoder's."""
+        encoder = self.model.get_encoder()
+        if source.is_floating_point():
+            return encoder(source.to(self.model.dtype))[0]
+        if encoder.get_input_embeddings().weight is not self._embedding.weight:
+            return encoder(source, *mask)[0]
+        with replaced(encoder.get_input_embeddings(), "forward", lambda _: self.embed(source)):
+            return encoder(source, *mask)[0]
+
     def blank_cache(self, length: int) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
         layers = self.anatomy.layers
         return (
@@ -118,9 +132,8 @@ class Decoder:
             module: functools.partial(self._look_up, module, positions)
             for module in self.anatomy.tables
         }
-        exact = functools.partial(type(self._embedding).forward, self._embedding)
         # A model that reshapes its tokens first would send them to the NPU and back.
-        stand_ins[self._embedding] = lambda _: (exact if self._is_exact else self.table)(tokens)
+        stand_ins[self._embedding] = lambda _: self.embed(tokens)
         if only is not None:
             head = self.model.get_output_embeddings()
             stand_ins[head] = lambda x: type(head).forward(head, x.index_select(1, only))

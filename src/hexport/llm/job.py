@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from hexport.backend.compile import process
 from hexport.backend.errors import AccuracyError
 from hexport.backend.formats.specs import Options
 from hexport.backend.progress import stage
@@ -19,15 +20,13 @@ from hexport.report.language import Perplexity
 
 
 class ContractJob(Job):
-    def __init__(
-        self, contract: Contract, calls: Calls, request: Request, **more_methods: Any
-    ) -> None:
+    def __init__(self, contract: Contract, calls: Calls, request: Request) -> None:
         """`calls` are samples of each method's inputs, the example first."""
         self.contract, self.owns_memory = contract, contract.owns_memory
         shapes, ranges = contract.dynamic_shapes, contract.input_ranges
         request = replace(request, calibration=calls, dynamic_shapes=shapes, input_ranges=ranges)
         examples = {method: samples[0] for method, samples in calls.items()}
-        super().__init__(more_methods | contract.methods, examples, request)
+        super().__init__(contract.methods, examples, request)
         self.perplexity: Perplexity | None = None
         self.scorer: Scorer | None = None
 
@@ -40,6 +39,7 @@ class TaughtJob(ContractJob):
     """Quantizes a decoder, and judges it by perplexity."""
 
     calibration_type = Taught
+    rotates = True
 
     def __init__(
         self,
@@ -49,23 +49,30 @@ class TaughtJob(ContractJob):
         passages: list[Passage],
         most_ratio: float | None,
     ) -> None:
-        teacher = {TEACHER: Teacher(contract.decoder)}
-        super().__init__(contract, {TEACHER: [*passages], **calls}, request, **teacher)
-        self._most_ratio = most_ratio
-        # With one token throughout, as in the others' examples, all are rescaled alike for fp16.
-        tokens, positions = passages[0]
-        example = {TEACHER: (tokens[:, :1].expand_as(tokens), positions)}
-        self._settings["example_inputs"] = {**self._settings["example_inputs"], **example}
-        self._settings["input_ranges"] = {
-            TEACHER: {"positions": (0, contract.decoder.context - 1)},
-            **contract.input_ranges,
+        super().__init__(contract, calls, request)
+        self._arguments = contract, calls, request, passages, most_ratio
+        self._most_ratio, (tokens, positions) = most_ratio, passages[0]
+        self._models = {TEACHER: Teacher(contract.decoder), **self._models}
+        own = {
+            "calibration": passages,
+            # With one token throughout, as in the others' examples, all are rescaled alike.
+            "example_inputs": (tokens[:, :1].expand_as(tokens), positions),
+            "input_ranges": {"positions": (0, contract.decoder.context - 1)},
         }
+        for name, setting in own.items():
+            self._settings[name] = {TEACHER: setting, **self._settings[name]}
 
     def prepare(self, targets: Sequence[Options], *more: Any) -> None:
         super().prepare(targets, *more)
         del self.captured[TEACHER]
         self._teacher = self.plans.pop(TEACHER)
         self.scorer = Scorer(self._teacher, self.contract.decoder)
+
+    def unrotated(self) -> "TaughtJob":
+        """For when an operator that left the NPU has cut a stream, so that it cannot be turned."""
+        again = TaughtJob(*self._arguments)
+        again.rotates = False
+        return again
 
     def _held_out(self) -> list[Any]:
         assert self.quantizer
@@ -75,9 +82,10 @@ class TaughtJob(ContractJob):
         assert self.quantizer and self.scorer
         while not self._teacher.draft():
             pass
-        rotate_streams(
-            [p.graph for p in self.quantizer.partitions if p not in self.quantizer.statistics]
-        )
+        has_fp16 = process.has_fp16(self._teacher.options.target)
+        for part in self.quantizer.partitions:
+            if self.rotates and part not in self.quantizer.statistics:
+                rotate_streams(part.graph, has_fp16)
         self.quantizer.calibrate(equalize=False)
         if self.request.is_auto:
             with stage("Choosing each layer's precision"):

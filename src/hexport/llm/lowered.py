@@ -13,13 +13,16 @@ from hexport.llm import reference
 from hexport.llm.job import ContractJob
 from hexport.llm.passages import opening, passages, tokens_of
 from hexport.lowering.api import Lowered
+from hexport.lowering.request import Default
 from hexport.partitioner.plan import Plan
 from hexport.report.language import LanguageFigures, Perplexity
-from hexport.runtime.language import LanguageModel, tokenizer_folder
+from hexport.runtime.language import TOKENIZER_SETTINGS, LanguageModel, tokenizer_folder
 from hexport.runtime.loading import load
 
 _QUANTIZED_MIN_SQNR = 5.0
 """Perplexity has judged the rounding. This only tells a file that works from one that does not."""
+_OF_AN_EARLIER_MODEL = TOKENIZER_SETTINGS, "tokenizer.json", "chat_template.jinja"
+"""Left beside a new file, these would be taken for its own."""
 
 
 def _cpu_bytes(plan: Plan) -> dict[str, int]:
@@ -34,13 +37,12 @@ def _cpu_bytes(plan: Plan) -> dict[str, int]:
 
 
 def _cache_bytes(plan: Plan) -> int:
-    """Of what the NPU reads that is not computed in the call: the cache, wherever it is held."""
+    """The cache is the method's state, or else the inputs that its later outputs are added to."""
+    program = plan.program
+    handed = program.user_inputs[len(program.user_inputs) - len(program.user_outputs) + 1 :]
     ends = (pair for p in plan.partitions for pair in zip(p.inputs, p.finished.inputs, strict=True))
-    held = {node: end for node, end in ends if node.op == "placeholder"}
-    is_cache = [*plan.program.initial_state()] or plan.program.user_inputs[
-        1 - len(plan.program.user_outputs) :
-    ]
-    return sum(held[node].size * held[node].dtype.itemsize for node in is_cache if node in held)
+    sizes = {node: end.size * end.dtype.itemsize for node, end in ends}
+    return sum(sizes.get(node, 0) for node in (*program.initial_state(), *handed))
 
 
 def _figures(job: ContractJob) -> LanguageFigures:
@@ -57,18 +59,21 @@ class LoweredLanguageModel(Lowered):
         self._contract, self._scorer = job.contract, job.scorer
         self.tokenizer = job.contract.decoder.tokenizer
         self.report.language = _figures(job)
-        if job.scorer and not isinstance(job.request.min_sqnr, int | float | None):
+        if job.scorer and isinstance(job.request.min_sqnr, Default):
             self._threshold = _QUANTIZED_MIN_SQNR
 
     def save(self, path: files.PathLike) -> None:
         """The tokenizer goes beside the file, in a folder: `model.tokenizer` for `model.pte`."""
         super().save(path)
+        folder = tokenizer_folder(path)
+        for name in _OF_AN_EARLIER_MODEL:
+            (folder / name).unlink(missing_ok=True)
         if self.tokenizer is not None and Path(path).is_file():
-            tokenizer_folder(path).mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory() as folder:
-                self.tokenizer.save_pretrained(folder)
-                for saved in filter(Path.is_file, Path(folder).iterdir()):
-                    files.write(tokenizer_folder(path) / saved.name, saved.read_bytes())
+            folder.mkdir(exist_ok=True)
+            with tempfile.TemporaryDirectory() as scratch:
+                self.tokenizer.save_pretrained(scratch)
+                for saved in filter(Path.is_file, Path(scratch).iterdir()):
+                    files.write(folder / saved.name, saved.read_bytes())
 
     def verify(self, inputs: Any = None, method: str | None = None) -> float:
         """Run a prompt and a few more tokens, past any window, and compare the logits.

@@ -1,6 +1,5 @@
 """The file that `qnn_llama_runner` runs. That runner holds the cache, and makes the masks."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,12 +8,13 @@ from torch.fx import Node
 
 from hexport.backend.compat.pytorch import pytree
 from hexport.backend.errors import InvalidInputError, LoweringError
-from hexport.backend.ir import Encoding, Graph, Tensor
+from hexport.backend.ir import Graph, Tensor
 from hexport.backend.passes import state
 from hexport.llm.anatomy import refusal
 from hexport.llm.contract import Contract
 from hexport.llm.decoder import Decoder, Step
 from hexport.llm.interception import View
+from hexport.llm.masks import mask_encoding
 from hexport.partitioner.plan import Plan
 from hexport.quantizer.integer_io import result_encoding, store
 from hexport.runtime import language
@@ -29,7 +29,7 @@ from hexport.runtime.conversation import (
 
 _GET_A_WINDOW_MASK = "gemma2", "gemma3", "gemma4"
 """The runner goes by the model's name. Other models with a window must make their own."""
-_TOP, _USUAL_CHUNK = 2**16 - 1, 128
+_USUAL_CHUNK = 128
 
 
 class _HandedCache(View):
@@ -60,17 +60,6 @@ def _write(plan: Plan, node: Node) -> tuple[Graph, Tensor]:
         if node in part.outputs:
             return part.encoded, part.encoded.outputs[part.outputs.index(node)]
     raise LoweringError(f"The runner needs {node.name} in integers, and it comes from the CPU.")
-
-
-def _mask_encoding(graphs: list[Graph]) -> Encoding | None:
-    """Its largest integer adds nothing, and its 0 takes any score to the bottom of its range."""
-    attentions = (node.steps for graph in graphs for node in graph.nodes if node.steps)
-    scores = [step.output for steps in attentions for step in steps[:-1] if not step.op.moves]
-    ranges = [t.encoding.range for t in scores if isinstance(t.encoding, Encoding)]
-    if not scores or len(ranges) < len(scores):
-        return None
-    reach = 2 * max(max(map(abs, ends)) for ends in ranges)
-    return Encoding(16, 2 ** math.ceil(math.log2(reach)) / _TOP, _TOP)
 
 
 class QualcommRunner(Contract):
@@ -117,7 +106,7 @@ class QualcommRunner(Contract):
     def store_ends(self, plans: dict[str, Plan]) -> None:
         """The runner copies the cache's bytes, so each has one encoding at all its ends."""
         every, first = list(plans.values()), len(self._windows) + 2
-        mask = _mask_encoding([part.encoded for plan in every for part in plan.partitions])
+        mask = mask_encoding([part.encoded for plan in every for part in plan.partitions])
         for plan in every:
             graph, logits = _write(plan, plan.program.user_outputs[0])
             if encoding := result_encoding(graph, logits):

@@ -11,7 +11,6 @@ import torch
 
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.frontend import node_marks
-from hexport.backend.ir.conversion import fitted
 from hexport.llm import forcing
 from hexport.llm.anatomy import refusal
 from hexport.llm.contract import Contract
@@ -20,7 +19,14 @@ from hexport.llm.held_cache import HeldCache
 from hexport.llm.interception import View, decode
 from hexport.llm.passages import tokens_of
 from hexport.runtime import language
-from hexport.runtime.conversation import DECODER, ENCODER, AfterEncoder, Conversation, Run
+from hexport.runtime.conversation import (
+    DECODER,
+    ENCODER,
+    AfterEncoder,
+    Conversation,
+    Run,
+    padded_with_mask,
+)
 
 FORCES = "it fixes the first tokens, and rules out those that the model's settings suppress"
 _LOUDEST = 4.0
@@ -45,9 +51,8 @@ class _Encoder(View):
         self.step = decoder
 
     def forward(self, source: torch.Tensor, *mask: torch.Tensor) -> torch.Tensor:
-        model, rows, first = self.step.model, _Recorder(), torch.zeros(1, 1, dtype=torch.long)
-        source = source.to(model.dtype) if source.is_floating_point() else source
-        decode(model, rows, first, first, {}, model.get_encoder()(source, *mask)[0])
+        rows, first = _Recorder(), torch.zeros(1, 1, dtype=torch.long)
+        decode(self.step.model, rows, first, first, {}, self.step.encode(source, *mask))
         return torch.cat([x.float() for x in (*rows, *(x[None] for x in mask))], 1).half()
 
 
@@ -62,14 +67,11 @@ class _TextDecoder(HeldCache):
         is_masked = encoded.shape[1] > sum(sizes)
         parts = [x.float() for x in encoded.split(sizes + [1] * is_masked, 1)]
         mask = torch.where(parts[-1] > 0, 0.0, -torch.inf) if is_masked else None
-        attended = [
-            (
-                keys.unflatten(1, (each.key_heads, -1)),
-                values.unflatten(1, (each.key_heads, -1)).mT,
-                mask,
-            )
-            for each, keys, values in zip(crossed, parts[::2], parts[1::2], strict=False)
+        by_head = [
+            x.unflatten(1, (crossed[n // 2].key_heads, -1))
+            for n, x in enumerate(parts[: len(sizes)])
         ]
+        attended = [(k, v.mT, mask) for k, v in zip(by_head[::2], by_head[1::2], strict=True)]
         logits = self.after(token, position, attended)
         if self.rules is None:
             return logits[None]
@@ -93,26 +95,22 @@ class Seq2SeqRunner(Contract):
             DECODER: _TextDecoder(decoder, vocabulary, rules),
         }
         start = model.generation_config.decoder_start_token_id
-        self.constants[language.START] = self.start = (
-            model.config.pad_token_id if start is None else start
-        )
+        self.start = model.config.pad_token_id if start is None else start
+        self.constants[language.START] = self.start
         self.input_ranges[ENCODER] = {0: (-_LOUDEST, _LOUDEST)} if self.hears else {1: (0, 1)}
+
+    def _padded(self, source: Any) -> tuple[torch.Tensor, ...]:
+        decoder = self.decoder
+        if isinstance(source, str) and decoder.tokenizer:
+            source = decoder.tokenizer(source).input_ids
+        tokens = tokens_of([source], None, decoder.anatomy.vocabulary)
+        return padded_with_mask(tokens, decoder.context)
 
     def for_encoder(self, source: Any = None) -> tuple[torch.Tensor, ...]:
         """From a spectrum, text or token ids. By default, from something made up."""
         decoder, config = self.decoder, self.decoder.model.config
         if not self.hears:
-            listed = decoder.sample(decoder.context // 2) if source is None else None
-            if isinstance(source, str) and decoder.tokenizer:
-                source = decoder.tokenizer(source, return_tensors="pt").input_ids
-            tokens = torch.tensor([listed or tokens_of([source], None, decoder.anatomy.vocabulary)])
-            if tokens.numel() > decoder.context:
-                raise InvalidInputError(
-                    f"{tokens.numel()} tokens are over the context, {decoder.context}."
-                )
-            return tuple(
-                fitted(x, (1, decoder.context), 0) for x in (tokens, torch.ones_like(tokens))
-            )
+            return self._padded(decoder.sample(decoder.context // 2) if source is None else source)
         shape = 1, config.num_mel_bins, 2 * config.max_source_positions
         if source is None:
             return (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1,)

@@ -51,11 +51,15 @@ def _by_place(plan: Plan, statistics: Mapping[Partition, Statistics]) -> dict[Ha
     return found
 
 
+class Unlike(LoweringError):
+    """A method has other weights than the teacher."""
+
+
 def _require_same_weights(node: Node, other: Node) -> None:
-    """They would differ had the two graphs been rescaled differently, and so would the ranges."""
+    """They would differ had the graphs been rescaled or turned differently, as would the ranges."""
     if node.op.weight_axes and not node.inputs[1].encoding:
         if not np.array_equal(node.inputs[1].data, other.inputs[1].data):
-            raise LoweringError(f"{node.origin} is not scaled alike in every method. Use fp16.")
+            raise Unlike(f"{node.origin} is not scaled alike in every method. Use fp16.")
 
 
 class Taught(Calibration):

@@ -7,6 +7,8 @@ from torch.export import Dim
 from hexport.llm.contract import Contract
 from hexport.llm.decoder import Decoder
 from hexport.llm.held_cache import HeldCache
+from hexport.llm.masks import encode_built_masks
+from hexport.partitioner.plan import Plan
 from hexport.runtime import language
 from hexport.runtime.conversation import FORWARD, Conversation, Run
 
@@ -29,3 +31,7 @@ class TextRunner(Contract):
 
     def conversation(self, run: Run, source: Any = None) -> Conversation:
         return Conversation(run, self.decoder.context, self.chunk)
+
+    def store_ends(self, plans: dict[str, Plan]) -> None:
+        for part in plans[FORWARD].partitions:
+            encode_built_masks(part.encoded)
