@@ -38,7 +38,7 @@ def prose(*pages: str) -> list[str]:
     return [" ".join(topics[page].split()) for page in pages]
 
 
-CALIBRATION, UNSEEN = prose("execmodel", "objects", "import"), prose("types")
+CALIBRATION, UNSEEN = prose("execmodel", "objects", "import"), prose("types", "specialnames")
 
 
 def incumbent_cycles(context: int, tokens: int, layers: int) -> int:
@@ -67,7 +67,7 @@ def ours(runner: str, setting: str, scored: int) -> tuple[list[int], str]:
     calls = math.ceil(PROMPT / report.language.chunk)
     prefill = calls * report.cycles_of("prefill_forward" if runner == "qualcomm" else "forward")
     print(report, file=sys.stderr)
-    text = torch.tensor([short.tokenizer(UNSEEN[0], verbose=False).input_ids[:scored]])
+    text = torch.tensor([short.tokenizer(" ".join(UNSEEN), verbose=False).input_ids[:scored]])
     perplexity = str(short.perplexity(text)) if scored else ""
     return [report.cycles_per_token, long.report.cycles_per_token, prefill], perplexity
 

@@ -88,7 +88,11 @@ def seeds(quick, total):
 
 def file_on_the_npu(program, x, *settings):
     lowered = hexport.lower(Function(program), x, SOC, *settings, min_sqnr=None)
-    assert not lowered.report.fallbacks
+    # A softmax is multiplied by its length, and fp16 has no such number past 65504.
+    expected = (
+        {"a constant past fp16's 65504 would reach the result"} if x.numel() > 65504 else set()
+    )
+    assert {fallback.reason for fallback in lowered.report.fallbacks} <= expected
     return lowered.buffer
 
 
