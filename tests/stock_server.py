@@ -6,6 +6,9 @@ import pickle
 import sys
 
 import torch
+
+# Before any file loads Qualcomm's library, or the runner's tokenizer crashes in `std::regex`.
+from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
 from executorch.extension.pybindings.portable_lib import _load_for_executorch_from_buffer
 from executorch.runtime import Runtime
 
@@ -36,8 +39,6 @@ def run_as_module(data, calls):
 
 def converse(path, tokenizer, turns):
     """On the runner that an Android app has. A turn is a prompt and a count, or None to reset."""
-    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
-
     runner, answers = TextLLMRunner(path, tokenizer), []
     for turn in turns:
         if turn is None:
