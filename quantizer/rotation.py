@@ -2,17 +2,23 @@
 
 An RMS norm does not see a rotation, and the layers on either side take it into their weights. This
 is QuaRot (Ashkboos et al., 2024), with Hartley's transform, which exists at every width.
+
+The stream also gets a few more channels, so that its mean is zero. Its RMS norms then equal
+LayerNorm, which HTP computes in a fifth to a half of the cycles.
 """
 
 import functools
 import math
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 from networkx.utils import UnionFind
 
-from hexport.backend.ir import FLOAT, Graph, Node, Tensor, interpreter, ops, weights
+from hexport.backend.ir import FLOAT, Graph, Node, Shape, Tensor, interpreter, ops, resized, weights
 
+_SPARE = 32
+"""One block of channels. With fewer, the layers that do without them would magnify the rounding."""
 _SEED = 48_271
 """Not 0, with which a random model would have a row of weights that matches the signs."""
 
@@ -32,6 +38,28 @@ def _turned(x: torch.Tensor) -> torch.Tensor:
     return (outer @ ((x * signs).unflatten(-1, (len(outer), -1)) @ inner)).flatten(-2)
 
 
+def _kept_share(width: int) -> float:
+    """Of a row's mean. The spare channels take the rest, in such a way that its length stays."""
+    return math.sqrt(_SPARE / (width + _SPARE))
+
+
+def _into_stream(x: torch.Tensor) -> torch.Tensor:
+    x, width = _turned(x), x.shape[-1]
+    mean, share = x.mean(-1, keepdim=True), _kept_share(width)
+    spare = (mean * (-share * width / _SPARE)).expand(*x.shape[:-1], _SPARE)
+    return torch.cat([x.add_(mean * (share - 1)), spare], -1)
+
+
+def _reading_stream(rows: torch.Tensor) -> torch.Tensor:
+    """A layer's weights, for a stream that has been cut back to its own width."""
+    rows = _turned(rows)
+    return rows.add_(rows.mean(-1, keepdim=True) * (1 / _kept_share(rows.shape[-1]) - 1))
+
+
+def _widened(shape: Shape, axis: int = -1) -> Shape:
+    return resized(shape, axis % len(shape), shape[axis] + _SPARE)
+
+
 def _passes_on(node: Node) -> bool:
     """Whether it treats all channels alike, and mixes none."""
     last, width = len(node.output.shape) - 1, node.output.shape[-1]
@@ -49,6 +77,7 @@ def _is_dense(node: Node) -> bool:
 
 @dataclass(eq=False)
 class _Stream:
+    tensors: set[Tensor]
     writers: list[Node] = field(default_factory=list)
     readers: list[Node] = field(default_factory=list)
 
@@ -61,7 +90,7 @@ def _streams(graph: Graph) -> dict[Tensor, _Stream]:
         groups.union(node.output, *(t for t in node.data_operands if not t.is_constant))
     found: dict[Tensor, _Stream] = {}
     for group in groups.to_sets():
-        found |= dict.fromkeys(group, _Stream())
+        found |= dict.fromkeys(group, _Stream(group))
     for node in (node for node in graph.nodes if node not in inner or node.inputs[0].is_constant):
         if node.output in found:
             found[node.output].writers.append(node)
@@ -74,10 +103,11 @@ def _turn_between(graph: Graph, end: Node, has_fp16: bool) -> None:
     """A layer of its own, after an input or before an output. fp16 holds the outliers there."""
     forward = bool(end.inputs[0].name)
     outer = end.output if forward else end.inputs[0]
-    turn, spare = _turned(torch.eye(outer.shape[-1])), Tensor(outer.shape)
+    turn, spare = _into_stream(torch.eye(outer.shape[-1])), Tensor(outer.shape)
     matrix = weights.constant(turn.T.contiguous() if forward else turn)
     matrix.encoding = weights.channel_encoding(matrix.data, 0)
-    operands = [spare if forward else outer, matrix, weights.constant(torch.zeros(len(turn)))]
+    bias = weights.constant(torch.zeros(matrix.shape[0]))
+    operands = [spare if forward else outer, matrix, bias]
     origin = next(iter(graph.blame([end], "")))
     layer = Node(ops.FullyConnected, operands, [outer if forward else spare], {}, origin, has_fp16)
     (end.outputs if forward else end.inputs)[0] = spare
@@ -92,16 +122,25 @@ def _folds(norm: Node, streams: dict[Tensor, _Stream]) -> bool:
     return after.writers == [norm] and all(map(_is_dense, after.readers))
 
 
-def _turn_readers(norm: Node, layers: list[Node]) -> None:
-    gain = interpreter.value_of(norm.inputs[1])
-    norm.inputs[1] = weights.constant(torch.ones_like(gain))
+def _turn_readers(graph: Graph, norm: Node, layers: list[Node]) -> None:
+    result, width = norm.output, norm.output.shape[-1]
+    narrower = width / (width + _SPARE)
+    gain = interpreter.value_of(norm.inputs[1]) * math.sqrt(narrower)
     for layer in layers:
-        layer.inputs[1] = weights.mapped(layer.inputs[1], lambda x: _turned(x * gain))
+        layer.inputs[1] = weights.mapped(layer.inputs[1], lambda x: _reading_stream(x * gain))
+    norm.op, norm.outputs = ops.LayerNorm, [Tensor(_widened(result.shape))]
+    norm.inputs[1:] = (weights.constant(fill(width + _SPARE)) for fill in (torch.ones, torch.zeros))
+    norm.params["epsilon"] *= narrower
+    ranges = {"ranges": np.array([[0, size, 1] for size in result.shape], np.int32)}
+    cut = Node(ops.StridedSlice, [norm.output], [result], ranges, norm.origin)
+    graph.nodes.insert(graph.nodes.index(norm) + 1, cut)
 
 
 def _turn_writer(layer: Node) -> None:
-    layer.inputs[1] = weights.mapped(layer.inputs[1], lambda x: _turned(x.T).T)
-    layer.inputs[2] = weights.mapped(layer.inputs[2], _turned)
+    layer.inputs[1:] = (
+        weights.mapped(t, lambda x: _into_stream(x.t()).t(), _widened(t.shape, 0))
+        for t in layer.inputs[1:]
+    )
 
 
 def rotate_streams(graph: Graph, has_fp16: bool) -> None:
@@ -112,8 +151,10 @@ def rotate_streams(graph: Graph, has_fp16: bool) -> None:
         layers = [node for node in stream.writers if not node.inputs[0].name]
         if norms and all(_folds(n, streams) for n in norms) and all(map(_is_dense, layers)):
             for norm in norms:
-                _turn_readers(norm, streams[norm.output].readers)
+                _turn_readers(graph, norm, streams[norm.output].readers)
             for layer in layers:
                 _turn_writer(layer)
             for end in (n for n in stream.writers + stream.readers if n not in norms + layers):
                 _turn_between(graph, end, has_fp16)
+            for tensor in stream.tensors:
+                tensor.shape = _widened(tensor.shape)

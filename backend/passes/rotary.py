@@ -101,8 +101,8 @@ def split_rotary(
         return g.concat([g.value(table.stored())] * heads, -1)
 
     a, b = of_layer(0), of_layer(1)
-    halves = (
-        a * of_table(plain, 0) - b * of_table(crossed, 0),
-        b * of_table(plain, 1) + a * of_table(crossed, 1),
+    halves = (  # With the tables second, HTP's estimate for a layer is a tenth higher.
+        of_table(plain, 0) * a - of_table(crossed, 0) * b,
+        of_table(plain, 1) * b + of_table(crossed, 1) * a,
     )
     return g.concat([each.reshape(1, -1, heads, half) for each in halves], 3)

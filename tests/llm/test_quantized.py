@@ -87,7 +87,7 @@ def test_an_operator_that_the_compiler_refuses_in_the_middle_of_a_layer(monkeypa
 
     def refusing_once(graph, validate):
         monkeypatch.setattr(stored_types, "assign", real)
-        norms = [node for node in graph.nodes if node.op is ops.RmsNorm]
+        norms = [node for node in graph.nodes if node.op is ops.LayerNorm]
         return Graph(refusals=graph.blame(norms[1:2], "it is refused"))
 
     monkeypatch.setattr(compilation, "concede", lambda *_: False)
