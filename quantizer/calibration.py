@@ -25,6 +25,7 @@ from hexport.quantizer.equalization import Equalizer
 from hexport.quantizer.integer_io import make_ends_integer
 from hexport.quantizer.moments import LayerInputs
 from hexport.quantizer.recipe import Recipe
+from hexport.quantizer.rotation import rotate_streams
 from hexport.quantizer.statistics import Statistics
 
 _BEST_SIMULATED_DB = 60.0
@@ -97,6 +98,12 @@ class Calibration:
         part = copy.copy(self)
         part.plans = {method: self.plans[method]}
         return part
+
+    def rotate(self, adds_layers: bool = False) -> None:
+        """The partitions that are yet to be observed."""
+        for plan in self.plans.values():
+            for part in (part for part in plan.partitions if part not in self.statistics):
+                rotate_streams(part.graph, process.has_fp16(plan.options.target), adds_layers)
 
     def calibrate(self, equalize: bool) -> None:
         """Observe the partitions that are new."""

@@ -75,6 +75,10 @@ def _is_dense(node: Node) -> bool:
     return node.op is ops.FullyConnected and is_exact
 
 
+def _is_lookup(node: Node) -> bool:
+    return node.op is ops.Gather and _passes_on(node) and not node.inputs[0].encoding
+
+
 @dataclass(eq=False)
 class _Stream:
     tensors: set[Tensor]
@@ -137,24 +141,31 @@ def _turn_readers(graph: Graph, norm: Node, layers: list[Node]) -> None:
 
 
 def _turn_writer(layer: Node) -> None:
+    if layer.op is ops.Gather:
+        table = layer.inputs[0]
+        layer.inputs[0] = weights.mapped(table, _into_stream, _widened(table.shape))
+        return
     layer.inputs[1:] = (
         weights.mapped(t, lambda x: _into_stream(x.t()).t(), _widened(t.shape, 0))
         for t in layer.inputs[1:]
     )
 
 
-def rotate_streams(graph: Graph, has_fp16: bool) -> None:
-    """The graph still takes and gives what it did."""
+def rotate_streams(graph: Graph, has_fp16: bool, adds_layers: bool) -> None:
+    """The graph still takes and gives what it did. Each end that a stream reaches needs a layer."""
     streams = _streams(graph)
     for stream in dict.fromkeys(streams.values()):
         norms = [node for node in stream.readers if not node.output.name]
         layers = [node for node in stream.writers if not node.inputs[0].name]
-        if norms and all(_folds(n, streams) for n in norms) and all(map(_is_dense, layers)):
+        ends = [node for node in stream.writers + stream.readers if node not in norms + layers]
+        if not norms or (ends and not adds_layers) or not all(_folds(n, streams) for n in norms):
+            continue
+        if all(_is_dense(node) or _is_lookup(node) for node in layers):
             for norm in norms:
                 _turn_readers(graph, norm, streams[norm.output].readers)
             for layer in layers:
                 _turn_writer(layer)
-            for end in (n for n in stream.writers + stream.readers if n not in norms + layers):
+            for end in ends:
                 _turn_between(graph, end, has_fp16)
             for tensor in stream.tensors:
                 tensor.shape = _widened(tensor.shape)

@@ -10,7 +10,7 @@ from tiny_llms import CHUNK, CONTEXT, random_tokens, tiny, tokenizer
 import hexport
 from hexport.backend.compile import compilation, stored_types
 from hexport.backend.ir import Graph, ops
-from hexport.llm import job
+from hexport.quantizer import calibration
 
 TEXT = torch.tensor([random_tokens(640, 7)])
 
@@ -58,7 +58,7 @@ def test_rotation_saves_a_stream_with_an_outlier(monkeypatch):
         return file.report.language.perplexity.expected_ratio - 1
 
     turned = divergence()
-    monkeypatch.setattr(job, "rotate_streams", lambda *_: None)
+    monkeypatch.setattr(calibration, "rotate_streams", lambda *_: None)
     assert turned < divergence() / 5
 
 

@@ -105,6 +105,7 @@ def test_a_cache_filled_by_prefill_serves_decode(precision):
     assert_matches(torch.cat([loaded.run(name, *x) for name, x in calls], 1), theirs, 50)
     _, decode = lowered.report.partitions
     assert "Tile" not in decode.qnn_operators
+    assert ("LayerNorm" in decode.qnn_operators) == (precision != "fp16")
     in_layers = [f for f in lowered.report.fallbacks if ".layers." in f.module]
     assert {f.reason for f in in_layers} == {ROW_WRITE}
     assert not [name for name in placement(lowered.buffer, "decode")[1] if "copy_" in name]

@@ -147,7 +147,10 @@ def test_one_delegate(name):
         for n in ARCHITECTURES
     ],
 )
-def test_one_delegate_through_executorch(name, route):
+def test_one_delegate_through_executorch(name, route, request):
+    if (name, route) == ("GPT2", "to_edge"):
+        why = "to_edge fails before any back end is called: its attention leaves other strides"
+        request.applymarker(pytest.mark.xfail(raises=ValueError, reason=why))
     check(*build(name), route=route, db=35)
 
 

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from hexport.backend.compile import process
 from hexport.backend.errors import AccuracyError
 from hexport.backend.formats.specs import Options
 from hexport.backend.progress import stage
@@ -15,7 +14,6 @@ from hexport.llm.perplexity import Scorer
 from hexport.llm.teacher import TEACHER, Taught, Teacher
 from hexport.lowering.job import Job
 from hexport.lowering.request import Request
-from hexport.quantizer.rotation import rotate_streams
 from hexport.report.language import Perplexity
 
 
@@ -82,10 +80,8 @@ class TaughtJob(ContractJob):
         assert self.quantizer and self.scorer
         while not self._teacher.draft():
             pass
-        has_fp16 = process.has_fp16(self._teacher.options.target)
-        for part in self.quantizer.partitions:
-            if self.rotates and part not in self.quantizer.statistics:
-                rotate_streams(part.graph, has_fp16)
+        if self.rotates:
+            self.quantizer.rotate(adds_layers=True)
         self.quantizer.calibrate(equalize=False)
         if self.request.is_auto:
             with stage("Choosing each layer's precision"):

@@ -183,6 +183,8 @@ class Job:
     def quantize(self) -> None:
         if not self.quantizer:
             return
+        if self.request.is_auto or any(s.activation_bits for s in self.recipe.schemes):
+            self.quantizer.rotate()
         # With 16-bit activations and 8-bit weights, equalization was measured to gain nothing.
         is_coarse = (s.activation_bits == 8 or s.weight_bits == 4 for s in self.recipe.schemes)
         self.quantizer.calibrate(equalize=any(is_coarse))
