@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from networkx.utils import UnionFind
 
-from hexport.backend.ir import FLOAT, Graph, Node, Shape, Tensor, interpreter, ops, resized, weights
+from hexport.backend.ir import FLOAT, Graph, Node, Shape, Tensor, interpreter, ops, weights
 
 _SPARE = 32
 """One block of channels. With fewer, the layers that do without them would magnify the rounding."""
@@ -56,8 +56,8 @@ def _reading_stream(rows: torch.Tensor) -> torch.Tensor:
     return rows.add_(rows.mean(-1, keepdim=True) * (1 / _kept_share(rows.shape[-1]) - 1))
 
 
-def _widened(shape: Shape, axis: int = -1) -> Shape:
-    return resized(shape, axis % len(shape), shape[axis] + _SPARE)
+def _widened(shape: Shape) -> Shape:
+    return (*shape[:-1], shape[-1] + _SPARE)
 
 
 def _passes_on(node: Node) -> bool:
@@ -76,7 +76,10 @@ def _is_dense(node: Node) -> bool:
 
 
 def _is_lookup(node: Node) -> bool:
-    return node.op is ops.Gather and _passes_on(node) and not node.inputs[0].encoding
+    table = node.inputs[0]
+    return (
+        node.op is ops.Gather and _passes_on(node) and len(table.shape) == 2 and not table.encoding
+    )
 
 
 @dataclass(eq=False)
@@ -131,7 +134,7 @@ def _turn_readers(graph: Graph, norm: Node, layers: list[Node]) -> None:
     narrower = width / (width + _SPARE)
     gain = interpreter.value_of(norm.inputs[1]) * math.sqrt(narrower)
     for layer in layers:
-        layer.inputs[1] = weights.mapped(layer.inputs[1], lambda x: _reading_stream(x * gain))
+        layer.inputs[1] = weights.mapped(layer.inputs[1], 1, lambda x: _reading_stream(x * gain))
     norm.op, norm.outputs = ops.LayerNorm, [Tensor(_widened(result.shape))]
     norm.inputs[1:] = (weights.constant(fill(width + _SPARE)) for fill in (torch.ones, torch.zeros))
     norm.params["epsilon"] *= narrower
@@ -142,13 +145,9 @@ def _turn_readers(graph: Graph, norm: Node, layers: list[Node]) -> None:
 
 def _turn_writer(layer: Node) -> None:
     if layer.op is ops.Gather:
-        table = layer.inputs[0]
-        layer.inputs[0] = weights.mapped(table, _into_stream, _widened(table.shape))
-        return
-    layer.inputs[1:] = (
-        weights.mapped(t, lambda x: _into_stream(x.t()).t(), _widened(t.shape, 0))
-        for t in layer.inputs[1:]
-    )
+        layer.inputs[0] = weights.mapped(layer.inputs[0], 1, _into_stream)
+    else:
+        layer.inputs[1:] = (weights.mapped(each, 0, _into_stream) for each in layer.inputs[1:])
 
 
 def rotate_streams(graph: Graph, has_fp16: bool, adds_layers: bool) -> None:

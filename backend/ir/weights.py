@@ -14,7 +14,7 @@ import torch
 from hexport.backend.ir import interpreter, ops
 from hexport.backend.ir.conversion import kind_of, rounded, to_half, torch_dtype
 from hexport.backend.ir.encoding import AnyEncoding, Array, ChannelEncoding, Encoding
-from hexport.backend.ir.graph import FLOAT, HALF, Constant, Node, Shape, Tensor, resized
+from hexport.backend.ir.graph import FLOAT, HALF, Constant, Node, Tensor, resized
 
 _LARGEST_KEPT = 2**14
 _SLAB = 2**21
@@ -91,9 +91,21 @@ def scaled(weight: Tensor, axis: int, factors: Array) -> Tensor:
     return _derived(like, lambda: interpreter.value_of(weight) * spread)
 
 
-def mapped(weight: Tensor, function: Callable[..., torch.Tensor], shape: Shape = ()) -> Tensor:
-    """Other real numbers, by default of the same shape."""
-    return _derived(Tensor(shape or weight.shape), lambda: function(interpreter.value_of(weight)))
+def mapped(weight: Tensor, axis: int, function: Callable[[torch.Tensor], torch.Tensor]) -> Tensor:
+    """With each line along the axis replaced. `function` takes and gives lines as rows."""
+    assert weight.constant and not weight.encoding
+    held, length = weight.constant.held, function(torch.zeros(1, weight.shape[axis])).shape[1]
+    like = Tensor(resized(weight.shape, axis, length))
+
+    def make() -> torch.Tensor:
+        result = torch.empty(like.shape)
+        for rows, target in slabs(
+            *(torch.atleast_2d(x.movedim(axis, -1)) for x in (held(), result))
+        ):
+            target.copy_(function(rows.float()))
+        return result
+
+    return _derived(like, make)
 
 
 def slabs(*tensors: torch.Tensor) -> Any:
