@@ -24,8 +24,8 @@ def _calibration(path: str | None, is_for_encoder: bool) -> Any:
         return None
     if Path(path).is_dir() or Path(path).suffix.lower() in (".npy", ".npz", ".pt"):
         return [pytree.tree_leaves(sample)[0] for sample in datafiles.samples(path, [])]
-    lines = files.read_text(path, _MOST_TEXT_BYTES).splitlines()
-    return [line for line in lines if line.strip()] if is_for_encoder else "\n".join(lines).strip()
+    lines = [line.rstrip() for line in files.read_text(path, _MOST_TEXT_BYTES).splitlines()]
+    return [line for line in lines if line] if is_for_encoder else "\n".join(lines).strip()
 
 
 def lower_llm(arguments: Namespace) -> Outcome:
