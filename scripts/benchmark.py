@@ -29,6 +29,9 @@ from hexport.backend.qnn.library import library_folder
 SETS = {
     "main": "resnet50:8a8w resnet50:fp16 minilm-prepared:8a8w minilm-prepared:16a8w "
     "minilm-prepared:fp16 dinov2:8a8w dinov2:16a8w dinov2:fp16",
+    "wide": "detector:8a8w upscaler:8a8w vocoder:fp16 wav2vec2:16a8w whisper:fp16 "
+    "efficientnet:8a8w unet:fp16 segformer:16a8w deeplab:8a8w swin:16a8w lstm:fp16 stylizer:fp16 "
+    "speech-convolutions:16a8w mobilevit:16a8w",
     "unseen": "mobilenetv2:8a8w mobilenetv2:fp16 convnext:8a8w convnext:fp16 whisper:fp16 "
     "distilgpt2:16a8w distilgpt2:fp16 minilm-37:16a8w minilm-384:16a8w minilm-x4:16a8w "
     "resnet50-160:8a8w resnet50-x4:8a8w dinov2-154:16a8w",

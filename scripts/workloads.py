@@ -16,6 +16,7 @@ import skimage.data
 import torch
 import torch.nn.functional as F
 import transformers
+import wide_models
 from sklearn.datasets import load_sample_image
 
 CALIBRATION_BATCHES = 16
@@ -131,15 +132,43 @@ def _classifier(name: str) -> Any:
     return transformers.AutoModelForImageClassification.from_pretrained(name)
 
 
-def _untrained(config: str, **settings: Any) -> Any:
+def _untrained(name: str, **settings: Any) -> Any:
     """For architectures with no weights at hand. Cycles do not depend on the weights' values."""
-    model = transformers.AutoModelForImageClassification.from_config(
-        getattr(transformers, config)(**settings)
-    )
+    kind = getattr(transformers, name)
+    model = kind(kind.config_class(**settings))
     for module in model.modules():
         if isinstance(module, torch.nn.Conv2d):
             torch.nn.init.kaiming_normal_(module.weight)
+        if isinstance(module, torch.nn.BatchNorm2d):
+            torch.nn.init.ones_(module.weight)
     return model
+
+
+def _on_noise(build: Callable[[], Any], *shape: int, held_out: int = 1) -> Workload:
+    """Its batch norms are fitted to the noise, so that no signal fades or grows with depth."""
+    torch.manual_seed(0)
+    model, batches = build(), [(torch.randn(shape),) for _ in range(4 + held_out)]
+    model = FirstOutput(model, model.main_input_name) if hasattr(model, "config") else model
+    if norms := [each for each in model.eval().modules() if "BatchNorm" in type(each).__name__]:
+        for norm in norms:
+            norm.train().momentum = 1.0
+        with torch.no_grad():
+            model(torch.cat([x for (x,) in batches[:2]]))
+    return Workload(model.eval(), batches[:4], batches[4:], "embed")
+
+
+def _stock(name: str, *shape: int, **settings: Any) -> Callable[..., Workload]:
+    return partial(_on_noise, partial(_untrained, name, **settings), *shape)
+
+
+def _vocoder() -> Any:
+    """The small HiFi-GAN: 256 samples for each frame."""
+    sizes = {"upsample_rates": [8, 8, 2, 2], "upsample_kernel_sizes": [16, 16, 4, 4]}
+    model = _untrained("SpeechT5HifiGan", upsample_initial_channel=128, **sizes)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Conv1d | torch.nn.ConvTranspose1d):
+            module.reset_parameters()
+    return torch.nn.Sequential(model)
 
 
 _RESNET = partial(_vision, partial(_classifier, "microsoft/resnet-50"), "classify")
@@ -153,11 +182,11 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "minilm": _MINILM,
     "minilm-prepared": _prepared,
     "dinov2": _DINO,
-    "mobilenetv2": partial(_vision, partial(_untrained, "MobileNetV2Config"), "classify"),
+    "mobilenetv2": partial(_vision, partial(_untrained, "MobileNetV2ForImageClassification"), "classify"),
     "convnext": partial(
-        _vision, partial(_untrained, "ConvNextConfig", layer_scale_init_value=0.1), "classify"
+        _vision, partial(_untrained, "ConvNextForImageClassification", layer_scale_init_value=0.1), "classify"
     ),
-    "swin": partial(_vision, partial(_untrained, "SwinConfig"), "classify"),
+    "swin": partial(_vision, partial(_untrained, "SwinForImageClassification"), "classify"),
     "whisper": _whisper,
     "distilgpt2": partial(_text, "distilbert/distilgpt2", "predict", tokens=64),
     "distilbert": partial(_text, "distilbert/distilbert-base-uncased", "embed", tokens=64),
@@ -169,4 +198,21 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "resnet50-160": partial(_RESNET, size=160),
     "resnet50-x4": partial(_RESNET, batch=4),
     "dinov2-154": partial(_DINO, size=154),
-}
+    "detector": partial(_on_noise, partial(wide_models.Detector, 640), 1, 3, 640, 640),
+    "upscaler": partial(_on_noise, wide_models.upscaler, 1, 3, 360, 640),
+    "vocoder": partial(_on_noise, _vocoder, 1, 50, 80),
+    "wav2vec2": _stock("Wav2Vec2ForCTC", 1, 56_000, num_hidden_layers=4),
+    "efficientnet": _stock(
+        "EfficientNetForImageClassification", 1, 3, 224, 224, num_labels=1000,
+        width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280, image_size=224,
+    ),
+    "unet": partial(_on_noise, wide_models.UNet, 1, 4, 64, 64),
+    "segformer": _stock("SegformerForSemanticSegmentation", 1, 3, 512, 512, num_labels=19),
+    "deeplab": _stock(
+        "MobileNetV2ForSemanticSegmentation", 1, 3, 513, 513, output_stride=8, num_labels=21
+    ),
+    "lstm": partial(_on_noise, wide_models.Recurrent, 1, 32, 80),
+    "stylizer": partial(_on_noise, wide_models.stylizer, 1, 3, 256, 256),
+    "speech-convolutions": partial(_on_noise, wide_models.speech_convolutions, 1, 64, 1000),
+    "mobilevit": _stock("MobileViTForImageClassification", 1, 3, 256, 256, num_labels=1000),
+}  # fmt: skip
