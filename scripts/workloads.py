@@ -144,6 +144,11 @@ def _untrained(name: str, **settings: Any) -> Any:
     return model
 
 
+def _on_photographs(family: str, **settings: Any) -> Callable[..., Workload]:
+    build = partial(_untrained, f"{family}ForImageClassification", **settings)
+    return partial(_vision, build, "classify")
+
+
 def _on_noise(build: Callable[[], Any], *shape: int, held_out: int = 1) -> Workload:
     """Its batch norms are fitted to the noise, so that no signal fades or grows with depth."""
     torch.manual_seed(0)
@@ -182,11 +187,9 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "minilm": _MINILM,
     "minilm-prepared": _prepared,
     "dinov2": _DINO,
-    "mobilenetv2": partial(_vision, partial(_untrained, "MobileNetV2ForImageClassification"), "classify"),
-    "convnext": partial(
-        _vision, partial(_untrained, "ConvNextForImageClassification", layer_scale_init_value=0.1), "classify"
-    ),
-    "swin": partial(_vision, partial(_untrained, "SwinForImageClassification"), "classify"),
+    "mobilenetv2": _on_photographs("MobileNetV2"),
+    "convnext": _on_photographs("ConvNext", layer_scale_init_value=0.1),
+    "swin": _on_photographs("Swin"),
     "whisper": _whisper,
     "distilgpt2": partial(_text, "distilbert/distilgpt2", "predict", tokens=64),
     "distilbert": partial(_text, "distilbert/distilbert-base-uncased", "embed", tokens=64),

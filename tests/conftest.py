@@ -10,7 +10,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "small_graphs")
 torch.set_num_threads(1)  # Each core has a test process of its own.
 
 

@@ -24,7 +24,7 @@ Validator = Callable[[Node], str | None]
 Known = dict[Tensor, Encoding]
 Wanted = list[AnyEncoding | None]
 
-_WIDE_ROW = 4096
+_WIDE_ROW, _LARGE_OUTPUT = 4096, 2**19
 
 
 class _Assigner:
@@ -110,20 +110,24 @@ class _Assigner:
         assert refusal
         raise refusal
 
+    def in_full_blocks(self, end: Node, source: Tensor) -> Tensor | None:
+        """An output in a shape in which it is cheaper to convert, if there is one."""
+        if end.output.dtype != FLOAT or source.dtype == FLOAT:
+            return None
+        if source.encoding and _is_wide_row(end.output):
+            block = replace(source, shape=(1, 8, 4, source.size // 32))
+            return self.emit(end, ops.Reshape, [source], [block])
+        view = next((node for node in reversed(self.nodes) if node.output is source), None)
+        if view and view.op is ops.Reshape and source.size >= _LARGE_OUTPUT:
+            return view.inputs[0] if view.inputs[0].shape[3:] == (32,) else None
+        return None
+
     def cast(self, node: Node) -> None:
         (tensor,), result = node.inputs, node.output
         source = self.made.get(tensor) or self.form(node, tensor, None)
-        if (
-            result in self.outputs
-            and source.encoding
-            and result.dtype == FLOAT
-            and _is_wide_row(result)
-        ):
-            block = 1, 8, 4, result.size // 32  # As one row, it would fill a 32nd of each block.
-            folded = self.emit(node, ops.Reshape, [source], [replace(source, shape=block)])
-            self.emit(
-                node, ops.Reshape, [self.convert(node, folded, Tensor(block, FLOAT))], [result]
-            )
+        if result in self.outputs and (block := self.in_full_blocks(node, source)):
+            real = self.convert(node, block, Tensor(block.shape, FLOAT))
+            self.emit(node, ops.Reshape, [real], [result])
         elif result in self.outputs:
             self.convert(node, source, result)
         elif (tensor.dtype == result.dtype and (tensor.name or not result.encoding)) or (

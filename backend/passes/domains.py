@@ -6,6 +6,7 @@ by several percent near zero.
 
 import math
 
+from hexport.backend.analysis import costs
 from hexport.backend.frontend.value import Value
 from hexport.backend.ir import FLOAT, Encoding, Node, ops
 from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite
@@ -45,9 +46,17 @@ def wide_tables_in_float(g: Rewriter, node: Node) -> None:
     node.needs_float = True
 
 
+def _refined_tanh(g: Rewriter, x: Value) -> Value:
+    """A step of Newton's method, which fades out by 0.5. A Select would cost many times more."""
+    rough = x.apply(ops.Tanh)
+    square = rough * rough
+    miss = x - rough - rough * (square * 0.36)
+    return rough + miss * (square * -4 + 1).broadcast(ops.Prelu, g.constant(0.0))
+
+
 @rewrite(Match(lambda op: op.domain or op.periodic or op in (ops.Tanh, ops.Divide)), when=_in_fp16)
 def within_domain(g: Rewriter, node: Node) -> Value | None:
-    """f(x)  =>  f of x clamped, reduced by whole turns, or scaled, or else a series near zero."""
+    """f(x)  =>  f of x clamped, reduced by whole turns, or scaled, or else refined near zero."""
     x = g.value(node.inputs[-1])
     if node.op.domain:
         result = x.clamped(*node.op.domain).apply(node.op)
@@ -55,10 +64,7 @@ def within_domain(g: Rewriter, node: Node) -> Value | None:
         turns = (x / math.tau).apply(ops.Round)
         result = (x - turns * _TURN - turns * (math.tau - _TURN)).apply(node.op)
     elif node.op is ops.Tanh:
-        near = x.clamped(-1, 1)
-        square = near * near
-        series = near + near * (square * (square * (square * -0.0261 + 0.1179) - 0.3304))
-        result = g.where(square < 1.0, series, x.apply(ops.Tanh))
+        result = _refined_tanh(g, x)
     elif x.is_constant:
         return None
     else:
@@ -81,6 +87,19 @@ def clamp_apart(g: Rewriter, clamp: Node, layer: Node) -> Value:
     """Fused with a layer, a clamp's floor is taken off the bias in fp16, which rounds that away."""
     (low, high), x = ops.clamp_limits(clamp), g.value(clamp.inputs[0])
     return x.combine(ops.Maximum, low).combine(ops.Minimum, high).encoded_as(clamp)
+
+
+def _is_a_narrow_swish(g: Rewriter, product: Node, sigmoid: Node) -> bool:
+    *_, width, depth = 1, *product.output.shape
+    is_narrow = width == 8 and depth <= costs.BLOCK_DEPTH and costs.bits_of(product) == 16
+    return is_narrow and sigmoid.inputs[0] in product.inputs
+
+
+@rewrite(Match(ops.Multiply, anything, Match(ops.Sigmoid), either_way=True), _is_a_narrow_swish)
+def reshape_swish(g: Rewriter, product: Node, sigmoid: Node) -> Value:
+    """In 16 bits, x * sigmoid(x) is wrong on a tall image of 8 columns and up to 32 channels."""
+    x = g.value(sigmoid.inputs[0]).reshape(*product.output.shape[:-2], 4, -1).stored()
+    return g.value(g.again(product, x, g.again(sigmoid, x)))
 
 
 def _is_on_awkward_image(g: Rewriter, norm: Node) -> bool:

@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from hexport.backend.analysis import costs
 from hexport.backend.ir import Node, Tensor, ops, weights
 from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite
 
@@ -26,8 +27,9 @@ def _is_strided_stem(g: Rewriter, node: Node) -> bool:
     (x, weight, _), stride = node.inputs, node.params["stride"]
     is_dense = node.params.get("group", 1) == 1 == max(node.params.get("dilation", [1]))
     divides = all(step > 1 and n % step == 0 for n, step in zip(x.shape[1:], stride, strict=False))
-    in_blocks = getattr(weight.encoding, "multipliers", None) is not None
-    return is_dense and divides and x.shape[-1] <= ops.FEW_CHANNELS and not in_blocks
+    return (
+        is_dense and divides and x.shape[-1] <= ops.FEW_CHANNELS and not costs.is_in_blocks(weight)
+    )
 
 
 @rewrite(Match(ops.Conv2d, anything, constant), when=_is_strided_stem, optional=True)

@@ -7,13 +7,14 @@ that treat every token alike do not care where the tokens are.
 import math
 from typing import Any, NamedTuple
 
+from hexport.backend.analysis import costs
 from hexport.backend.frontend.value import Value
 from hexport.backend.ir import Graph, Node, Shape, Tensor, ops
 from hexport.backend.passes.engine import Choices, Match, Rewriter, rewrite, whole_pass
 
-_BLOCK_HEIGHT, _BLOCK_WIDTH = 8, 4
+_BLOCK_HEIGHT, _BLOCK_WIDTH = costs.BLOCK_HEIGHT, 4
 _SHORT_ROWS = 256
-_FEWEST_TOKENS = 16
+_FEWEST_TOKENS, _LONG_ROW = 16, 2**18
 _GO_WITH_A_LEADER = ops.Add, ops.Multiply, ops.Select, ops.Reshape
 
 
@@ -68,7 +69,7 @@ def _is_short_8_bit(product: Node) -> bool:
     return bool(encoding and encoding.bits == 8) and is_short
 
 
-class _Tiler:
+class Tiler:
     def __init__(self, graph: Graph, choices: Choices) -> None:
         self.g, self.height = Rewriter(graph, choices), choices.tile_height
         self.consumers = graph.consumers()
@@ -141,12 +142,25 @@ class _Tiler:
         rows = rows.reshape(grid.batch, 1, grid.tokens, -1).compact()
         if rows.shape[2] == 1:
             return rows.stored()
-        if spare := grid.height * grid.width - grid.tokens:
-            # Copies of real tokens, since made-up ones might overflow.
-            stored = rows.stored()
-            rows = g.concat([g.value(stored), g.value(g.slice(stored, 2, 0, spare))], 2)
-            rows.tensor.encoding = stored.encoding
+        if grid.height * grid.width > grid.tokens:
+            return self._filled_out(rows.stored(), grid)
         return rows.reshape(rows.shape[0], grid.height, grid.width, -1).stored()
+
+    def _filled_out(self, row: Tensor, grid: Grid) -> Tensor:
+        """With copies of real tokens, since made-up ones might overflow."""
+        g, spare = self.g, grid.height * grid.width - grid.tokens
+
+        def as_image(x: Value) -> Value:
+            return x.reshape(row.shape[0], -1, grid.width, row.shape[3])
+
+        block = _BLOCK_HEIGHT * grid.width  # A long row is not copied whole to make it longer.
+        whole = (grid.tokens - 1) // block * block if row.size >= _LONG_ROW else 0
+        parts = g.value(row).narrow(2, whole, grid.tokens - whole), g.value(row).narrow(2, 0, spare)
+        image = as_image(g.op(ops.Concat, *parts, axis=2, encoding=row.encoding))
+        if whole:
+            first = as_image(g.value(row).narrow(2, 0, whole))
+            image = g.op(ops.Concat, first, image, axis=1, encoding=row.encoding)
+        return image.stored()
 
     def add(self, node: Node) -> None:
         g = self.g
@@ -175,19 +189,21 @@ class _Tiler:
             result = g.again(node, *operands, **moved)
         self.tiled[node.output] = grid, result
 
+    def run(self, graph: Graph) -> None:
+        for node in graph.nodes:
+            self.add(node)
+        graph.nodes = self.g.nodes
+        graph.prune()
+
 
 @whole_pass(optional=True)
 def tile_tokens(graph: Graph, choices: Choices) -> None:
     """linear(x[tokens, depth])  =>  conv(x[height, width, depth]), and what follows it alike."""
-    tiler = _Tiler(graph, choices)
-    for node in graph.nodes:
-        tiler.add(node)
-    graph.nodes = tiler.g.nodes
-    graph.prune()
+    Tiler(graph, choices).run(graph)
 
 
 def _in_blocks(layer: Node) -> bool:
-    return getattr(layer.inputs[1].encoding, "multipliers", None) is not None
+    return costs.is_in_blocks(layer.inputs[1])
 
 
 @rewrite(Match(ops.FullyConnected), when=lambda g, n: len(n.output.shape) != 2 or _in_blocks(n))

@@ -67,11 +67,12 @@ def validate(soc: Soc, node: Node, constants: dict[Tensor, Array | None]) -> str
 
 
 def _events(function: str, parent: Any) -> Iterator[tuple[int, int]]:
+    """The compiler counts in signed 32 bits, so a figure past 2^31 arrives as one near 2^64."""
     ids, count, event = ffi.new("uint64_t **"), ffi.new("u32 *"), ffi.new("Event *")
     htp().call(function, parent, ids, count)
     for index in range(count[0]):
         htp().call("event", ids[0][index], event)
-        yield event.type, event.value
+        yield event.type, event.value % 2**32 if event.value >= 2**63 else event.value
         yield from _events("sub_events", ids[0][index])
 
 

@@ -34,6 +34,16 @@ def _deepened(x: Shape, block_size: list[int]) -> Shape:
     return x[0], x[1] // height, x[2] // width, x[3] * height * width
 
 
+def _to_space(x: torch.Tensor, block_size: list[int], mode: int) -> torch.Tensor:
+    """Only mode 1, which is PyTorch's order, and only square blocks."""
+    return F.pixel_shuffle(x.movedim(3, 1), block_size[0]).movedim(1, 3)
+
+
+def _spread_out(x: Shape, block_size: list[int], mode: int) -> Shape:
+    height, width = block_size
+    return x[0], x[1] * height, x[2] * width, x[3] // height // width
+
+
 def _gather(x: torch.Tensor, index: torch.Tensor, axis: int) -> torch.Tensor:
     return x.index_select(int(axis), index.flatten().clamp(0, x.shape[axis] - 1))
 
@@ -70,6 +80,9 @@ Pad = _rearrangement(
     bounds=lambda _, x: either(x, Bounds(0, 0, 1)), joins=True,
 )  # fmt: skip
 SpaceToDepth = _rearrangement("SpaceToDepth", _to_depth, shape=_deepened, parameters=["block_size"])
+DepthToSpace = _rearrangement(
+    "DepthToSpace", _to_space, shape=_spread_out, parameters=("block_size", "mode")
+)
 Concat = _pick(
     "Concat", lambda *parts, axis: torch.cat(parts, axis), lambda _, *parts: either(*parts),
     lambda *parts, axis: resized(parts[0], axis, sum(part[axis] for part in parts)),

@@ -61,6 +61,10 @@ WORKED_ROUND = {
     "a long sum that cancels": (lambda x: (x - x.flip(-1)).sum(-1) + 9, [(2, 4096)]),
     "a mean of a slice": (lambda x: (y := (x.relu() - 0.3)[110:]) - y.mean() * 9, [(360,)]),
     "a softmax of nearly equal scores": (lambda x: (x / 99).softmax(-1) @ torch.eye(3), [(32, 3)]),
+    "a narrow SiLU": (
+        lambda x: F.conv2d(F.silu(x).permute(0, 3, 1, 2), torch.eye(24)[..., None, None]),
+        [(1, 128, 8, 24)],
+    ),
     "a clamp before a join": (clamped_then_joined, [(32, 8), (32, 8)]),
 }
 

@@ -1,55 +1,29 @@
 """Each pass alone, on a small graph: it keeps the values, and gives the shape that it promises."""
 
 import math
+from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
+from small_graphs import BY_NAME, check_pass, graph_of, spelling
 from support import Function
 from torch import nn
 from torch import randn as r
 
-from hexport.backend import passes
 from hexport.backend.frontend import node_marks
-from hexport.backend.frontend.builder import Builder
 from hexport.backend.frontend.decompose import normalized
 from hexport.backend.frontend.lowerings.activation import softmax
 from hexport.backend.frontend.lowerings.linear import linear, matmul
 from hexport.backend.frontend.lowerings.padding import pad_axis
 from hexport.backend.frontend.lowerings.reduction import mean, total
 from hexport.backend.frontend.lowerings.shape import repeat_interleave
-from hexport.backend.ir import interpreter, ops
+from hexport.backend.ir import ops
 from hexport.backend.ir.encoding import Encoding
-from hexport.backend.ir.graph import FLOAT, Graph, Node, Tensor
-from hexport.backend.ir.verifier import verify
+from hexport.backend.ir.graph import FLOAT
 from hexport.backend.passes import attention, indices, state
 from hexport.backend.passes.engine import Choices
 
-BY_NAME = {each.name: each for stage in passes.PASSES.values() for each in stage}
 STEPS = Encoding(16, 0.01, 2**15)
-
-
-def graph_of(function, inputs):
-    g, graph = Builder(), Graph()
-    graph.inputs = [Tensor(tuple(x.shape), x.numpy().dtype, name="input") for x in inputs]
-    kinds = (np.dtype("int32") if end.dtype == "uint8" else end.dtype for end in graph.inputs)
-    values = [
-        g.value(g.emit(ops.Cast, end, dtype=kind))
-        for end, kind in zip(graph.inputs, kinds, strict=True)
-    ]
-    result = function(g, *values).stored()
-    graph.outputs = [Tensor(result.shape, result.dtype, name="output")]
-    graph.nodes = [*g.nodes, Node(ops.Cast, [result], graph.outputs[:])]
-    graph.prune()
-    return graph
-
-
-def spelling(graph):
-    """Its operators, but for the casts at its ends and reshapes, which cost nothing."""
-    inner = (
-        n for n in graph.nodes if not (n.inputs[0].name or n.output.name or n.op is ops.Reshape)
-    )
-    return " ".join(node.op.name.removeprefix("ElementWise") for node in inner)
 
 
 def dense(g, x, outputs=8):
@@ -191,6 +165,10 @@ CASES = {
     "clamp_apart": (
         lambda g, x: dense(g, x).clamped(-2, 3), ROWS, "FullyConnected Maximum Minimum"
     ),
+    "reshape_swish": (
+        lambda g, x: g.op(ops.Multiply, x, x.apply(ops.Sigmoid), encoding=STEPS), [r(1, 3, 8, 32)],
+        "Sigmoid Multiply",
+    ),
     "norm_as_rows": (rms_norm, [r(1, 3, 5, 8)], "RmsNorm"),
 }  # fmt: skip
 WHAT_ELSE_CHANGES = {
@@ -199,17 +177,10 @@ WHAT_ELSE_CHANGES = {
     "read_bytes_directly": lambda node: node.inputs[0].encoding == Encoding(8, 1.0),
     "fold_long_joins": lambda node: node.op is ops.Concat and node.output.shape == (1, 64, 8, 1024),
     "wide_tables_in_float": lambda node: node.op is ops.Gelu and node.needs_float,
+    "reshape_swish": lambda node: node.op is ops.Sigmoid and node.output.shape == (1, 3, 4, 64),
     "norm_as_rows": lambda node: node.op is ops.RmsNorm and node.output.shape == (15, 8),
     "tile_tokens": lambda node: node.op is ops.Gelu and node.output.shape == (1, 8, 8, 8),
 }
-
-
-def check_pass(name, graph, inputs):
-    expected, before = interpreter.run(graph, inputs), str(graph)
-    BY_NAME[name].run(graph, Choices())
-    verify(graph)
-    torch.testing.assert_close(interpreter.run(graph, inputs), expected, rtol=1e-4, atol=6e-4)
-    assert str(graph) != before or name in WHAT_ELSE_CHANGES
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -217,7 +188,7 @@ def test_a_rewrite(name):
     function, inputs, spelled = CASES[name]
     graph, is_changed = graph_of(function, inputs), WHAT_ELSE_CHANGES.get(name)
     assert not is_changed or not any(map(is_changed, graph.nodes))
-    check_pass(name, graph, inputs)
+    assert check_pass(name, graph, inputs) or is_changed
     assert spelling(graph) == spelled
     assert not is_changed or any(map(is_changed, graph.nodes))
 
@@ -237,12 +208,12 @@ def test_attention_knows_its_groups_of_heads_and_its_mask(one_attention):
 
 
 def test_expand_attention(one_attention):
-    check_pass("expand_attention", one_attention, HEADS)
+    assert check_pass("expand_attention", one_attention, HEADS)
     assert spelling(one_attention) == "Transpose Tile Tile MatMul Tanh Add Softmax MatMul"
 
 
 def test_split_heads(one_attention):
-    check_pass("split_heads", one_attention, HEADS)
+    assert check_pass("split_heads", one_attention, HEADS)
     steps = spelling(one_attention).split()
     assert [steps.count(name) for name in ("MatMul", "Softmax", "Concat", "Tile")] == [8, 4, 1, 0]
 
@@ -250,7 +221,8 @@ def test_split_heads(one_attention):
 @pytest.mark.parametrize("tokens", [1, 3, 5])
 def test_split_rotary(tokens):
     inputs = [r(1, tokens, 16), r(1, tokens, 1, 8), r(1, tokens, 1, 8)]
-    check_pass("split_rotary", graph := graph_of(rotary, inputs), inputs)
+    graph = graph_of(rotary, inputs)
+    assert check_pass("split_rotary", graph, inputs)
     layers = [node for node in graph.nodes if node.op is ops.FullyConnected]
     assert [layer.output.shape[-1] for layer in layers] == [12, 12]
     assert spelling(graph).split().count("Multiply") == 4
@@ -265,7 +237,8 @@ def test_a_table_for_each_head_is_not_taken_for_a_rotary_one():
 
 def test_scale_tables():
     inputs = [r(1, 5, 16), r(1, 5, 1, 8), r(1, 5, 1, 8)]
-    check_pass("scale_tables", graph := graph_of(lambda *x: rotary(*x) * 0.25, inputs), inputs)
+    graph = graph_of(lambda *x: rotary(*x) * 0.25, inputs)
+    assert check_pass("scale_tables", graph, inputs)
     by_a_quarter = [n for n in graph.nodes if n.inputs[-1].size == 1 and n.inputs[-1].data == 0.25]
     assert [node.output.size for node in by_a_quarter] == [40, 40]
 
@@ -280,7 +253,7 @@ def cached(tokens):
 @pytest.mark.parametrize(("tokens", "products"), [(1, 4), (4, 18), (16, 18)])
 def test_heads_that_share_a_cache_never_repeat_it_or_join_it_whole(tokens, products):
     graph, inputs = cached(tokens)
-    check_pass("split_heads", graph, inputs)
+    assert check_pass("split_heads", graph, inputs)
     steps = spelling(graph).split()
     assert (steps.count("MatMul"), steps.count("Tile")) == (products, 0)
     assert all(node.output.shape[1] == 1 for node in graph.nodes if node.op is ops.Concat)
@@ -295,14 +268,14 @@ def test_one_new_row_is_not_written_into_a_copy_of_the_cache(places):
 
     inputs = [r(1, 4, 1, 8), *r(2, 1, 2, 5, 8), *r(2, 1, 2, 1, 8), torch.tensor([3]).int()]
     attention.recognize_attention.run(graph := graph_of(step, inputs), Choices())
-    check_pass("split_heads", graph, inputs)
+    assert check_pass("split_heads", graph, inputs)
     copies = [n for n in graph.nodes if n.op is ops.Select and n.output.shape == (1, 2, 5, 8)]
     assert len(copies) == (0 if len(set(places)) == 5 else 2)
 
 
 def test_new_rows_by_head():
     graph, inputs = cached(16)
-    check_pass("new_rows_by_head", graph, inputs)
+    assert check_pass("new_rows_by_head", graph, inputs)
     assert [n.output.shape for n in graph.nodes if n.op is ops.Transpose] == [(1, 1, 8, 16)] * 2
 
 
@@ -345,5 +318,6 @@ def test_write_rows_in_place():
 
 def test_every_pass_has_a_test():
     """`store_state` works on compiled methods, so its tests are in test_state.py."""
-    own = {name for name in BY_NAME if f"test_{name}" in globals()}
+    tests = "".join(path.read_text() for path in Path(__file__).parent.glob("*.py"))
+    own = {name for name in BY_NAME if f"def test_{name}(" in tests}
     assert BY_NAME.keys() - CASES.keys() - own == {"store_state"}

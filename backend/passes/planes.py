@@ -1,0 +1,78 @@
+"""Cheap forms of pixel shuffles, and of the transposes that put channels first."""
+
+import math
+
+import numpy as np
+
+from hexport.backend.analysis import costs
+from hexport.backend.frontend.layout import Layout, joined
+from hexport.backend.frontend.value import Value
+from hexport.backend.ir import FLOAT, Node, Tensor, ops
+from hexport.backend.passes.engine import Match, Rewriter, rewrite
+
+_LARGE = 2**15
+_MOST_PLANES = 4
+_CHANNELS_FIRST, _CHANNELS_LAST = (0, 3, 1, 4, 2, 5), (0, 1, 4, 2, 5, 3)
+_CHANNEL_MAJOR = 1
+
+
+def _shuffle(g: Rewriter, transpose: Node, order: tuple[int, ...]) -> tuple[Tensor, int] | None:
+    """The image and the factor, if the result is that image's pixel shuffle, in this order."""
+    view = g.view(transpose.inputs[0]).permute(*transpose.params["perm"])
+    image = view.tensor
+    if len(image.shape) != 4 or image.dtype != FLOAT or image.is_constant or image.size < _LARGE:
+        return None
+    *pixels, depth = image.shape
+    for factor in (n for n in range(1, math.isqrt(depth) + 1) if depth % n**2 == 0):
+        shuffled = Layout.dense([*pixels, depth // factor**2, factor, factor]).permute(order)
+        if joined(shuffled.runs) == joined(view.layout.runs):
+            return image, factor
+    return None
+
+
+def _run_of_pixels(factor: int) -> int:
+    """How many give a whole block of channels to each row of each plane."""
+    return costs.BLOCK_DEPTH // math.gcd(costs.BLOCK_DEPTH, factor)
+
+
+def _has_few_planes(g: Rewriter, transpose: Node) -> bool:
+    if not (found := _shuffle(g, transpose, _CHANNELS_FIRST)):
+        return False
+    (batch, height, width, depth), factor = found[0].shape, found[1]
+    is_few = 1 < depth <= _MOST_PLANES * factor**2 and depth * _run_of_pixels(factor) <= 512
+    return is_few and batch == 1 and height > 1 and width % _run_of_pixels(factor) == 0
+
+
+@rewrite(Match(ops.Transpose), when=_has_few_planes, optional=True)
+def planes_by_layer(g: Rewriter, transpose: Node) -> Value:
+    """A layer of zeros and ones sorts runs of pixels by plane, and then whole blocks are joined."""
+    image, factor = _shuffle(g, transpose, _CHANNELS_FIRST) or (transpose.output, 0)
+    (_, height, _, depth), run = image.shape, _run_of_pixels(factor)
+    order = np.arange(run * depth).reshape(run, -1, factor).swapaxes(0, 1).ravel()
+    matrix, bias = (
+        np.eye(len(order), dtype=FLOAT)[None, None, :, order],
+        np.zeros(len(order), FLOAT),
+    )
+    runs = g.value(image).reshape(1, height, -1, len(order))
+    window = {"stride": [1, 1], "pad_amount": [[0, 0]] * 2, "dilation": [1, 1], "group": 1}
+    kept = {"encoding": image.encoding}
+    lines = g.op(ops.Conv2d, runs, g.constant(matrix), g.constant(bias), **window, **kept)
+    rows = [lines.narrow(3, n, run * factor) for n in range(0, len(order), run * factor)]
+    planes = [rows[start : start + factor] for start in range(0, len(rows), factor)]
+
+    def join(parts: list[Value], axis: int) -> Value:
+        return g.op(ops.Concat, *parts, axis=axis, **kept) if parts[1:] else parts[0]
+
+    return join([join(plane, 2) for plane in planes], 1)
+
+
+@rewrite(Match(ops.Transpose), optional=True)
+def shuffle_pixels(g: Rewriter, transpose: Node) -> Value | None:
+    """A transpose of five axes, which can take seconds  =>  DepthToSpace"""
+    for order in _CHANNELS_LAST, _CHANNELS_FIRST:
+        image, factor = _shuffle(g, transpose, order) or (transpose.output, 0)
+        if factor > 1:
+            blocks = {"block_size": [factor] * 2, "mode": _CHANNEL_MAJOR}
+            larger = g.op(ops.DepthToSpace, g.value(image), **blocks)
+            return larger if order == _CHANNELS_LAST else larger.movedim(3, 1)
+    return None
