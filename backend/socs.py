@@ -17,6 +17,8 @@ class Soc:
     """The HTP version: 75 for V75."""
     vtcm_mb: int
     product: str = ""
+    hvx_threads: int | None = None
+    """Where a source gives the count. With None, the compiler plans for 4."""
 
 
 SOCS = (
@@ -25,9 +27,9 @@ SOCS = (
     Soc("SM8475", 42, 69, 8, "Snapdragon 8+ Gen 1"),
     Soc("SM8550", 43, 73, 8, "Snapdragon 8 Gen 2"),
     Soc("SM8650", 57, 75, 8, "Snapdragon 8 Gen 3"),
-    Soc("SM8750", 69, 79, 8, "Snapdragon 8 Elite"),
+    Soc("SM8750", 69, 79, 8, "Snapdragon 8 Elite", hvx_threads=6),
     Soc("SM8845", 97, 81, 8, "Snapdragon 8 Gen 5"),
-    Soc("SM8850", 87, 81, 8, "Snapdragon 8 Elite Gen 5"),
+    Soc("SM8850", 87, 81, 8, "Snapdragon 8 Elite Gen 5", hvx_threads=8),
     Soc("SC8380XP", 60, 73, 8, "Snapdragon X Elite"),
     Soc("SA8255", 52, 73, 8),
     Soc("SA8295", 39, 68, 8),
@@ -43,6 +45,7 @@ SOCS = (
     Soc("SXR2330P", 75, 79, 8),
 )
 
+MOST_HVX_THREADS = 8
 DEFAULT_SOC = "SM8650"
 ESTIMATED_SOCS = ("QCS9100", "SA8255")
 """The chips for which Qualcomm's compiler estimates cycles."""

@@ -13,7 +13,7 @@ from dataclasses import replace
 import networkx
 
 from hexport.backend import passes
-from hexport.backend.compile import compilation
+from hexport.backend.compile import trials
 from hexport.backend.errors import QnnError
 from hexport.backend.frontend.selectors import names_of, unit_of
 from hexport.backend.ir import Node, Tensor, ops
@@ -90,16 +90,16 @@ class _Search:
     def passes(self, recipe: Recipe) -> bool:
         if (key := str(recipe)) not in self._predictions:
             graphs, self._predictions[key] = self.calibration.encoded(recipe).items(), -math.inf
-            plain = compilation.without(self.choices, *passes.TUNING)
+            plain = trials.without(self.choices, *passes.TUNING)
             with contextlib.suppress(QnnError):
-                finished = {part: compilation.finish(g, self.options, plain) for part, g in graphs}
+                finished = {part: trials.finish(g, self.options, plain) for part, g in graphs}
                 if not any(graph.refusals for graph in finished.values()):
                     self._predictions[key] = self.calibration.predict(finished)
         return self._predictions[key] >= self.target + _MARGIN_DB
 
     def cycles(self, recipe: Recipe) -> float:
         graphs = self.calibration.encoded(recipe).values()
-        return sum(compilation.cost(graph, self.options, self.choices)[1] for graph in graphs)
+        return sum(trials.cost(graph, self.options, self.choices)[1] for graph in graphs)
 
     def mixes(self, narrow: str, wide: str) -> Iterator[Recipe]:
         """Ever narrower mixes that pass."""

@@ -24,7 +24,7 @@ import torch
 from sweep_models import long_network_case, network_case, operator_case
 
 from hexport import HexportError
-from hexport.backend.compile import compilation, forms, probes, process
+from hexport.backend.compile import forms, probes, process, trials
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir.graph import Graph
 from hexport.backend.qnn import worker
@@ -111,9 +111,7 @@ def finished_graphs(seed: int) -> Iterator[tuple[Graph, Options]]:
     job.quantize()
     for part in plan.partitions:
         yield (
-            compilation.finish(
-                part.encoded if job.quantizer else part.graph, options, plan.choices
-            ),
+            trials.finish(part.encoded if job.quantizer else part.graph, options, plan.choices),
             options,
         )
 

@@ -20,8 +20,8 @@ _SLOW_KERNEL = 5
 
 def bits_of(node: Node) -> int:
     """Of the integers that it computes in, or 0 for fp16."""
-    encoding = node.output.encoding
-    return encoding.bits if encoding and not node.needs_float else 0
+    encodings = (tensor.encoding for tensor in (node.output, *node.computed))
+    return 0 if node.needs_float else next((each.bits for each in encodings if each), 0)
 
 
 def _rounded_up(size: int, block: int) -> int:

@@ -1,63 +1,20 @@
 """Takes partitions the rest of the way to a context binary."""
 
-import itertools
-import math
 import mmap
 import tempfile
-from collections.abc import Iterator
 from dataclasses import replace
 
 from hexport.backend import passes
-from hexport.backend.compile import audit, bisection, process, stored_types
+from hexport.backend.compile import audit, bisection, process, trials
 from hexport.backend.errors import QnnError
 from hexport.backend.execution import Partition
 from hexport.backend.formats.blob import LARGEST_IN_MEMORY
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import Graph, Refusals, ops
-from hexport.backend.passes import tiling
+from hexport.backend.ir import Refusals
 from hexport.backend.passes.engine import Choices
-from hexport.backend.passes.heads import split_heads
-from hexport.backend.passes.stem import fold_stride_into_depth
 from hexport.backend.qnn.compiler import Compiled
 
 _UNTUNED = "The rewrites for speed were left out, since with them "
-_TILE_HEIGHTS = 8, 16, 32
-
-
-def without(choices: Choices, *names: str) -> Choices:
-    return replace(choices, skipped=choices.skipped.union(names))
-
-
-def finish(graph: Graph, options: Options, choices: Choices) -> Graph:
-    """The graph as QNN is to receive it. The one given is left as it is."""
-    graph = graph.copy()
-    passes.run(passes.Stage.FINISH, graph, choices)
-    finished = stored_types.assign(graph, process.validator(options.target))
-    if not finished.refusals:
-        passes.show("assigning stored types", finished, choices)
-    return finished
-
-
-def cost(graph: Graph, options: Options, choices: Choices) -> tuple[float, float]:
-    """Uncosted operators, then cycles, to choose between forms. One that fails comes last."""
-    try:
-        finished = finish(graph, options, replace(choices, printing=False))
-        found = None if finished.refusals else process.estimate(finished, options)
-    except QnnError:
-        found = None
-    return (found.uncosted_ops, found.cycles) if found else (math.inf, math.inf)
-
-
-def _alternatives(graph: Graph, choices: Choices) -> Iterator[Choices]:
-    """The choices that can make a difference to this graph, the default first."""
-    present = {node.op for node in graph.nodes}
-    needs = {fold_stride_into_depth.name: ops.Conv2d, split_heads.name: ops.Attention}
-    switches = [((), (name,)) for name, op in needs.items() if op in present]
-    for names in itertools.product(*switches):
-        yield (chosen := without(choices, *itertools.chain(*names)))
-        if not present.isdisjoint((ops.FullyConnected, ops.MatMul, ops.Attention)):
-            yield from (replace(chosen, tile_height=height) for height in _TILE_HEIGHTS)
-            yield without(chosen, tiling.tile_tokens.name)
 
 
 def _parked(compiled: Compiled) -> Compiled:
@@ -72,10 +29,8 @@ def build(parts: dict[str, Partition], options: Options, choices: Choices) -> di
     """Compile these methods' partitions into one context, or say what is refused in each."""
     for part in parts.values():
         part.is_tuned &= not choices.skipped >= passes.TUNING
-        chosen = choices if part.is_tuned else without(choices, *passes.TUNING)
-        if options.tune and part.is_tuned:
-            costs = {c: cost(part.encoded, options, c) for c in _alternatives(part.encoded, chosen)}
-            chosen = min(costs, key=costs.__getitem__)
+        chosen = choices if part.is_tuned else trials.without(choices, *passes.TUNING)
+        finish = trials.tuned if options.tune and part.is_tuned else trials.judged
         part.finished, part.compiled = finish(part.encoded, options, chosen), None
     graphs = {name: part.finished for name, part in parts.items()}
     if any(graph.refusals for graph in graphs.values()):

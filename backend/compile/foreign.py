@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from hexport.backend.compile import compilation
+from hexport.backend.compile import trials
 from hexport.backend.compile.emulation import run_finished
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir import Graph, Node, Tensor, ops
@@ -25,7 +25,7 @@ def _on_emulator(node: Node, inputs: Sequence[torch.Tensor]) -> list[torch.Tenso
         graph.outputs.append(Tensor(tensor.shape, tensor.dtype, name=f"output_{index}"))
         graph.nodes.append(Node(ops.Cast, [tensor], graph.outputs[-1:], origin=node.origin))
     options, given = Options.create(DEFAULT_SOC), dict(zip(node.inputs, inputs, strict=True))
-    if (finished := compilation.finish(graph, options, Choices())).refusals:
+    if (finished := trials.finish(graph, options, Choices())).refusals:
         raise RuntimeError(*finished.refusals.values())
     return run_finished(finished, options, [given[t] for t in dict.fromkeys(node.computed)])
 

@@ -116,5 +116,5 @@ def estimating_soc(soc: Soc) -> Soc:
 
 def estimate(finished: Graph, options: Options) -> Estimate | None:
     """None if the compiler gives none. Raises QnnError if that chip cannot take the graph."""
-    nearest = replace(options, soc=estimating_soc(options.target), vtcm_mb=None)
+    nearest = replace(options, soc=estimating_soc(options.target), vtcm_mb=None, hvx_threads=None)
     return compile_graphs({"forward": finished}, nearest).estimates.get("forward")

@@ -11,7 +11,7 @@ from flatbuffers.number_types import BoolFlags, Int32Flags
 
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats.flatbuffer import DAMAGE, Table
-from hexport.backend.socs import DEFAULT_SOC, Soc, find_soc, soc_by_id
+from hexport.backend.socs import DEFAULT_SOC, MOST_HVX_THREADS, Soc, find_soc, soc_by_id
 
 if TYPE_CHECKING:
     from executorch.exir.backend.compile_spec_schema import CompileSpec
@@ -34,7 +34,10 @@ _CHOICES = {
 _HTP, _FP16, _LOG_ERRORS = 2, 1, 1
 # The runtime warns of a second spec, but skips a field that it does not know.
 _OUR_SLOT = 47
-_OUR_OPTIONS = "rewrites skip_passes print_passes tune share_weights max_context_mb compile_timeout"
+_OUR_OPTIONS = (
+    "rewrites skip_passes print_passes tune share_weights max_context_mb compile_timeout "
+    "hvx_threads"
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Options:
     soc: Soc
     performance_mode: PerformanceMode = "burst"
     vtcm_mb: int | None = None
+    hvx_threads: int | None = None
     dlbc: bool = False
     shared_buffer: bool = False
     protection_domain: ProtectionDomain = "unsigned"
@@ -76,6 +80,12 @@ class Options:
                 f"vtcm_mb must be from 1 to {self.soc.vtcm_mb} on {self.soc.name}, "
                 f"not {self.vtcm_mb}."
             )
+        most = self.soc.hvx_threads or MOST_HVX_THREADS
+        if self.hvx_threads not in (None, *range(1, most + 1)):
+            raise InvalidInputError(
+                f"hvx_threads must be from 1 to {most} on {self.soc.name}, "
+                f"not {self.hvx_threads!r}."
+            )
         if not 0 < self.max_context_mb <= MAX_CONTEXT_MB:
             raise InvalidInputError(f"max_context_mb must be above 0 and at most {MAX_CONTEXT_MB}.")
 
@@ -92,8 +102,9 @@ class Options:
 
     @property
     def target(self) -> Soc:
-        """The chip, with only as much VTCM as may be used."""
-        return replace(self.soc, vtcm_mb=self.vtcm_mb or self.soc.vtcm_mb)
+        """The chip, with only as much VTCM, and as many threads, as may be used."""
+        threads = self.hvx_threads or self.soc.hvx_threads
+        return replace(self.soc, vtcm_mb=self.vtcm_mb or self.soc.vtcm_mb, hvx_threads=threads)
 
     def to_specs(self) -> list["CompileSpec"]:
         # Importing ExecuTorch's compiler takes seconds, which only a writer of specs should pay.

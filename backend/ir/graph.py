@@ -128,6 +128,8 @@ class Graph:
     """If there are any, the graph is incomplete."""
     replacements: dict[Tensor, Tensor] = field(default_factory=dict)
     """What rewrites have put in the place of earlier results."""
+    on_trial: dict[str, set[str]] = field(default_factory=dict)
+    """The passes that changed it and may not pay, with the origins of the nodes that they made."""
 
     @property
     def weight_bytes(self) -> int:

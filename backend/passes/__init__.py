@@ -61,6 +61,7 @@ PASSES = {
         folding.fold_scale_forward,
         pixels.read_bytes_directly,
         pixels.fold_channel_scales,
+        folding.pad_after_transpose,
         folding.fold_padding,
         cleanup.merge_views,
         slices.cancel_join,
@@ -98,12 +99,15 @@ PASSES = {
         domains.within_domain,
         domains.clamp_apart,
         domains.reshape_swish,
+        domains.fold_long_rows,
         domains.norm_as_rows,
     ),
 }
 OPTIONAL = frozenset(each.name for stage in PASSES.values() for each in stage if each.optional)
 TUNING = frozenset(each.name for each in PASSES[Stage.FINISH] if each.optional)
 """They are given up first if the compiler fails."""
+ON_TRIAL = planes.planes_by_layer.name, packing.pack_columns.name, signals.fold_signals.name
+"""They are much faster on some shapes, and slower on others. The compiler's estimate decides."""
 
 
 def choices_for(options: Options, **more: Any) -> Choices:
@@ -121,10 +125,15 @@ def show(step: str, subject: Any, choices: Choices) -> None:
             verify(subject)
 
 
-def run(stage: Stage, subject: Any, choices: Choices) -> None:
-    for each in PASSES[stage]:
-        if each.name not in choices.skipped:
-            each.run(subject, choices)
-            show(each.name, subject, choices)
+def run(stage: Stage, subject: Any, choices: Choices) -> dict[str, set[str]]:
+    """Gives what a graph's `on_trial` holds."""
+    on_trial = {}
+    for each in (each for each in PASSES[stage] if each.name not in choices.skipped):
+        before = set(subject.nodes) if each.name in ON_TRIAL else None
+        each.run(subject, choices)
+        show(each.name, subject, choices)
+        if before and (made := {node.origin for node in subject.nodes if node not in before}):
+            on_trial[each.name] = made
     if isinstance(subject, Graph):
         verify(subject)
+    return on_trial

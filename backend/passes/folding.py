@@ -143,6 +143,23 @@ def split_layer(g: Rewriter, node: Node, layer: Node) -> Tensor:
     return g.again(layer, layer.inputs[0], *parts, encoding=encoding)
 
 
+def _feeds_convolutions(g: Rewriter, transpose: Node, pad: Node) -> bool:
+    return all(reader.op.slides and reader.op.weight_axes for reader in g.readers[transpose.output])
+
+
+@rewrite(Match(ops.Transpose, Match(ops.Pad, sole=True)), when=_feeds_convolutions, optional=True)
+def pad_after_transpose(g: Rewriter, transpose: Node, _: Node) -> Tensor:
+    """Transpose(pad(x))  =>  pad(Transpose(x)), where a convolution can take the padding over."""
+
+    def moved(tensor: Tensor) -> Tensor:
+        if not (pad := g.sole_producer(tensor, ops.Pad)):
+            return g.again(transpose, tensor, encoding=tensor.encoding)
+        amounts = [pad.params["pad_amount"][axis] for axis in transpose.params["perm"]]
+        return g.again(pad, moved(pad.inputs[0]), pad_amount=amounts)
+
+    return moved(transpose.inputs[0])
+
+
 @rewrite(Match((ops.Conv2d, ops.DepthWiseConv2d), Match(ops.Pad)), optional=True)
 def fold_padding(g: Rewriter, node: Node, _: Node) -> Tensor | None:
     """conv(pad(x))  =>  conv(x) with more padding of its own, as far as its kernel reaches."""

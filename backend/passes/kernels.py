@@ -2,8 +2,7 @@
 
 import functools
 import operator
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,14 +12,15 @@ from hexport.backend.ir import FLOAT, ChannelEncoding, Node, Tensor, ops, weight
 from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite
 
 
-class Packed(NamedTuple):
+@dataclass(frozen=True)
+class Packed:
     """A convolution that reads and writes so many columns as one, with that many more channels."""
 
     layer: Node
     read: int
     written: int
 
-    @property
+    @functools.cached_property
     def offsets(self) -> np.ndarray:
         """For each column written and each tap, the one read, from the start of a packed column."""
         params, taps = self.layer.params, np.arange(self.layer.inputs[1].shape[1])
@@ -35,7 +35,7 @@ class Packed(NamedTuple):
         step = 1 / step if self.layer.op is ops.TransposeConv2d else step
         return float(step * self.written / self.read)
 
-    @property
+    @functools.cached_property
     def span(self) -> range:
         """The packed columns that the first one written reads. Those before 0 are padding."""
         whole = self.offsets[self.offsets % 1 == 0] // self.read

@@ -79,7 +79,7 @@ class _Layer:
         }
         for way in itertools.product(_factors_for(x), _factors_for(node.output)):
             packed, result = Packed(node, *way), _packed(node.output.shape, way[1])
-            is_deep = packed.read * x.shape[-1] > ops.FEW_CHANNELS  # Else a stride is slow.
+            is_deep = packed.read * x.shape[-1] % costs.BLOCK_DEPTH == 0  # Else a stride is slow.
             if way != (1, 1) and packed.stride in ((1, 2) if is_deep else (1,)):
                 cycles = costs.convolution(packed.kernel_shape, result, self.bits)
                 self.ways[way] = cycles / _MARGIN

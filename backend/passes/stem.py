@@ -8,8 +8,10 @@ import math
 import numpy as np
 
 from hexport.backend.analysis import costs
-from hexport.backend.ir import Node, Tensor, ops, weights
+from hexport.backend.ir import Node, Tensor, ops, resized, weights
 from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite
+
+_WORTH_A_COPY = 2**18
 
 
 def _in_blocks(g: Rewriter, x: Tensor, stride: list[int]) -> Tensor:
@@ -23,20 +25,29 @@ def _in_blocks(g: Rewriter, x: Tensor, stride: list[int]) -> Tensor:
     return g.emit(ops.SpaceToDepth, x, block_size=stride)
 
 
+def _filled_out(g: Rewriter, x: Tensor, stride: list[int]) -> Tensor:
+    """With zeros up to a whole number of strides, joined before any transpose."""
+    image = g.view(x)
+    for axis, step in enumerate(stride, start=1):
+        zeros = g.constant(0.0).expand(*resized(image.shape, axis, -image.shape[axis] % step))
+        encoding, image = image.tensor.encoding, g.concat([image, zeros], axis)
+        image.tensor.encoding = encoding
+    return image.stored()
+
+
 def _is_strided_stem(g: Rewriter, node: Node) -> bool:
     (x, weight, _), stride = node.inputs, node.params["stride"]
     is_dense = node.params.get("group", 1) == 1 == max(node.params.get("dilation", [1]))
-    divides = all(step > 1 and n % step == 0 for n, step in zip(x.shape[1:], stride, strict=False))
-    return (
-        is_dense and divides and x.shape[-1] <= ops.FEW_CHANNELS and not costs.is_in_blocks(weight)
-    )
+    divides = all(n % step == 0 for n, step in zip(x.shape[1:], stride, strict=False))
+    pays = min(stride) > 1 and (divides or (x.size >= _WORTH_A_COPY and costs.bits_of(node) > 0))
+    return is_dense and pays and x.shape[-1] <= ops.FEW_CHANNELS and not costs.is_in_blocks(weight)
 
 
 @rewrite(Match(ops.Conv2d, anything, constant), when=_is_strided_stem, optional=True)
 def fold_stride_into_depth(g: Rewriter, node: Node) -> Tensor:
     """A 7x7 kernel of stride 2 on 3 channels  =>  a 4x4 kernel of stride 1 on 12."""
     (x, weight, bias), stride = node.inputs, node.params["stride"]
-    kernel, pads = weight.data, []
+    x, kernel, pads = _filled_out(g, x, stride), weight.data, []
     for axis, (step, (before, _)) in enumerate(zip(stride, node.params["pad_amount"], strict=True)):
         lead = -before % step  # Zeros in front of the kernel, so that it starts on a block.
         amounts = [(0, 0)] * 4

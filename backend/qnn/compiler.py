@@ -15,7 +15,7 @@ from hexport.backend.qnn.marshal import Marshaller
 from hexport.backend.qnn.system import ContextInfo, describe
 from hexport.backend.socs import Soc
 
-_OPTIMIZATION, _VTCM = 1, 3
+_OPTIMIZATION, _VTCM, _HVX_THREADS = 1, 3, 6
 _LEVEL, _DLBC = 3, 4
 _ONE, _THREE = 0x3F800000, 0x40400000  # Optimization options take floats.
 _SHARE_WEIGHTS = 1
@@ -99,6 +99,7 @@ def _add_graph(
     options, _memory = configs([
         (_OPTIMIZATION, 0, _LEVEL, _THREE),
         (_VTCM, 0, soc.vtcm_mb),
+        *([(_HVX_THREADS, 0, soc.hvx_threads)] if soc.hvx_threads else []),
         *([(_OPTIMIZATION, 0, _DLBC, _ONE)] if dlbc else []),
     ])  # fmt: skip
     handle = library.create("create_graph", context, name.encode(), options)

@@ -13,6 +13,7 @@ from torch import randn as r
 from workloads import WORKLOADS
 
 import hexport
+from hexport.backend.formats.specs import Options
 from hexport.backend.passes.state import ROW_WRITE
 
 
@@ -119,6 +120,19 @@ def test_a_large_graph_is_cut_where_little_crosses():
     for context in contexts:
         assert context["bytes"] <= 2.3 * 2**20
         assert [end["shape"] for end in context["graphs"]["forward"]["outputs"]] == [[8, 256]]
+
+
+def test_the_graph_is_compiled_for_the_chips_own_threads():
+    model, x = nn.Sequential(nn.Linear(64, 256), nn.GELU(), nn.Linear(256, 64)), r(1, 1024, 64)
+
+    def context(soc, **options):
+        return hexport.lower(model, x, soc, **options).report.partitions[0]
+
+    assert context(SOC, hvx_threads=1).estimate.cycles > 1.25 * context(SOC).estimate.cycles
+    check(model, (x,), soc="SM8750")
+    assert Options.create("SM8750").target.hvx_threads == 6
+    with pytest.raises(hexport.InvalidInputError, match="from 1 to 6 on SM8750"):
+        context("SM8750", hvx_threads=8)
 
 
 def test_options_reach_the_file():

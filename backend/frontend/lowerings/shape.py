@@ -13,7 +13,7 @@ from hexport.backend.frontend import Builder, Frame, Role, Unsupported, Value, a
 from hexport.backend.ir import INT, ops, resized
 
 moves = partial(lowers, role=Role.MOVE)
-_MOST_SLICES = 4
+_MOST_SLICES, _MOST_SLICES_ROUND_ONE = 4, 17
 
 
 @moves(
@@ -177,7 +177,8 @@ def take(g: Builder, x: Value, dim: int, indices: Any) -> Value:
     if len(steps) == 1 and min(steps) > 0:
         return x.narrow(dim, int(indices[0]), len(indices), min(steps))
     stretches = np.split(indices, np.flatnonzero(np.diff(indices) != 1) + 1)
-    if len(stretches) > _MOST_SLICES:
+    is_mostly_one = 2 * max(map(len, stretches)) > len(indices) > 32
+    if len(stretches) > (_MOST_SLICES_ROUND_ONE if is_mostly_one else _MOST_SLICES):
         return gather_along(g, x, dim, g.constant(indices))
     return g.concat([x.narrow(dim, int(stretch[0]), len(stretch)) for stretch in stretches], dim)
 

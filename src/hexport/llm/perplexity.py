@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch.nn.functional as F
 
 from hexport.backend import passes
-from hexport.backend.compile import compilation
+from hexport.backend.compile import trials
 from hexport.backend.compile.simulation import simulate
 from hexport.backend.errors import LoweringError
 from hexport.backend.execution import Partition
@@ -27,8 +27,8 @@ class Scorer:
         self.length: int = plan.program.user_inputs[0].meta["val"].shape[1]
 
     def _finished(self, graph: Graph) -> Graph:
-        plain = compilation.without(replace(self.plan.choices, printing=False), *passes.TUNING)
-        finished = compilation.finish(graph, self.plan.options, plain)
+        plain = trials.without(replace(self.plan.choices, printing=False), *passes.TUNING)
+        finished = trials.finish(graph, self.plan.options, plain)
         if finished.refusals:
             raise LoweringError(f"The model cannot be scored: {finished.refusals}")
         return finished

@@ -65,6 +65,10 @@ WORKED_ROUND = {
         lambda x: F.conv2d(F.silu(x).permute(0, 3, 1, 2), torch.eye(24)[..., None, None]),
         [(1, 128, 8, 24)],
     ),
+    "a long window": (
+        lambda x: x * torch.hann_window(480_000) + torch.linspace(0, 1, 480_000),
+        [(480_000,)],
+    ),
     "a clamp before a join": (clamped_then_joined, [(32, 8), (32, 8)]),
 }
 

@@ -130,6 +130,10 @@ CASES = {
     "read_bytes_directly": (lambda g, x: x.to(FLOAT) * 2, [torch.arange(256).byte()], "Multiply"),
     "fold_channel_scales": (lambda g, x: conv(g, x * g.constant([1, 1.5, -1.25])), IMAGE, "Conv2d"),
     "fold_padding": (lambda g, x: conv(g, pad_axis(g, x, 1, 2, 1)), IMAGE, "Conv2d"),
+    "pad_after_transpose": (
+        lambda g, x: conv(g, pad_axis(g, pad_axis(g, x, 3, 0, 1), 2, 2, 1).movedim(1, 3)), IMAGE,
+        "Transpose Pad Pad Conv2d",
+    ),
     "merge_views": (lambda g, x: stored(x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), IMAGE, ""),
     "recognize_attention": (attend, HEADS, "Transpose Attention"),
     "fold_stride_into_depth": (
@@ -169,6 +173,7 @@ CASES = {
         lambda g, x: g.op(ops.Multiply, x, x.apply(ops.Sigmoid), encoding=STEPS), [r(1, 3, 8, 32)],
         "Sigmoid Multiply",
     ),
+    "fold_long_rows": (lambda g, x: x * g.constant(r(70_000)), [r(2, 70_000)], "Multiply"),
     "norm_as_rows": (rms_norm, [r(1, 3, 5, 8)], "RmsNorm"),
 }  # fmt: skip
 WHAT_ELSE_CHANGES = {
@@ -178,6 +183,7 @@ WHAT_ELSE_CHANGES = {
     "fold_long_joins": lambda node: node.op is ops.Concat and node.output.shape == (1, 64, 8, 1024),
     "wide_tables_in_float": lambda node: node.op is ops.Gelu and node.needs_float,
     "reshape_swish": lambda node: node.op is ops.Sigmoid and node.output.shape == (1, 3, 4, 64),
+    "fold_long_rows": lambda node: node.op.commutes and node.output.shape == (1, 2, 70, 1000),
     "norm_as_rows": lambda node: node.op is ops.RmsNorm and node.output.shape == (15, 8),
     "tile_tokens": lambda node: node.op is ops.Gelu and node.output.shape == (1, 8, 8, 8),
 }

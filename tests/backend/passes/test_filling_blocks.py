@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from small_graphs import check_pass, graph_of, spelling
-from support import Function, check, compiled_plan
+from support import SOC, Function, check, compiled_plan, qnn_ops
 from torch import nn
 from torch import randn as r
 
+import hexport
+from hexport.backend import passes
 from hexport.backend.ir import ops
 
 some = settings(max_examples=60)
@@ -206,9 +208,34 @@ def a_thin_image_model(chance):
     "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 20))]
 )
 @pytest.mark.filterwarnings("error:.*(rewrites for speed|run in fp16)")
-def test_on_the_emulator(seed, draw, precision, db):
+def test_on_the_emulator(seed, draw, precision, db, monkeypatch):
+    monkeypatch.setattr(passes, "ON_TRIAL", ())  # They must be right where they do not pay, too.
     model, x = draw(random.Random(seed))
     check(model, (x,), precision, db=db)
+
+
+@pytest.mark.parametrize(("length", "depth", "most"), [(200, 1, 1.0), (8000, 32, 0.9)])
+def test_a_pass_on_trial_is_kept_only_where_it_pays(length, depth, most):
+    layers = nn.Conv1d(depth, 32, 7, padding=3), nn.ReLU(), nn.Conv1d(32, 32, 7, padding=3)
+    x = r(1, depth, length)
+    default, plain = (
+        hexport.lower(nn.Sequential(*layers), x, SOC, "16a8w", [x], skip_passes=names).report.cycles
+        for names in ((), passes.ON_TRIAL)
+    )
+    assert default <= most * plain
+
+
+@pytest.mark.parametrize("size", [299, 302])
+def test_a_large_first_convolution_of_any_size_is_deepened(size):
+    model, x = nn.Conv2d(3, 16, 3, 4, 1), r(1, 3, size, size + 1)
+    check(model, (x,), "16a8w")
+    assert "SpaceToDepth" in qnn_ops(compiled_plan(model, (x,), "16a8w"))
+
+
+def test_a_wide_reflection_needs_no_gather():
+    model, x = nn.Conv2d(4, 4, 9, padding=4, padding_mode="reflect"), r(1, 4, 40, 41)
+    check(model, (x,))
+    assert "Gather" not in qnn_ops(compiled_plan(model, (x,)))
 
 
 def test_a_detectors_boxes_and_scores_get_ranges_of_their_own():
