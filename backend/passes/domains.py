@@ -13,7 +13,7 @@ from hexport.backend.passes.engine import Match, Rewriter, anything, constant, r
 
 _TURN = 6.28125  # 2 pi to eight bits, so that its multiples are exact.
 _WIDEST_TABLE = 256
-_LONGEST_CONSTANT, _DEEPEST_FOLD = 2**16, 1024
+_LONGEST_ROW, _DEEPEST_FOLD = 2**16, 1024
 
 
 def _in_fp16(g: Rewriter, node: Node) -> bool:
@@ -103,23 +103,23 @@ def reshape_swish(g: Rewriter, product: Node, sigmoid: Node) -> Value:
     return g.value(g.again(product, x, g.again(sigmoid, x)))
 
 
-def _has_a_very_long_constant(g: Rewriter, node: Node) -> bool:
+def _has_very_long_rows(g: Rewriter, node: Node) -> bool:
     shape = node.output.shape
     is_simple = all(t.shape[:-1] == shape[:-1] or t.size == t.shape[-1] for t in node.inputs)
-    is_long = any(t.is_constant and t.shape[-1] >= _LONGEST_CONSTANT for t in node.inputs)
-    return is_long and is_simple
+    return shape[-1] >= _LONGEST_ROW and is_simple and not node.op.converts
 
 
-@rewrite(Match(lambda op: op.elementwise), when=_has_a_very_long_constant)
+@rewrite(Match(lambda op: op.elementwise), when=_has_very_long_rows)
 def fold_long_rows(g: Rewriter, node: Node) -> Value:
-    """The compiler takes such a row for a bias for each channel, and then needs hours."""
+    """To the compiler, each element of a row is a channel. With so many, it hangs."""
     length = node.output.shape[-1]
     depth = max(n for n in range(1, _DEEPEST_FOLD + 1) if length % n == 0)
     shapes = (
         (1, t.size // t.shape[-1], *((length // depth, depth) if t.shape[-1] > 1 else (1, 1)))
         for t in node.inputs
     )
-    return g.value(g.again(node, *map(g.reshaped, node.inputs, shapes)))
+    operands = (g.view(t).reshape(*shape) for t, shape in zip(node.inputs, shapes, strict=True))
+    return g.value(g.again(node, *(each.stored() for each in operands)))
 
 
 def _is_on_awkward_image(g: Rewriter, norm: Node) -> bool:

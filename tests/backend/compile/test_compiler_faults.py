@@ -66,7 +66,7 @@ WORKED_ROUND = {
         [(1, 128, 8, 24)],
     ),
     "a long window": (
-        lambda x: x * torch.hann_window(480_000) + torch.linspace(0, 1, 480_000),
+        lambda x: (x * torch.hann_window(480_000)).relu() + torch.linspace(0, 1, 480_000),
         [(480_000,)],
     ),
     "a clamp before a join": (clamped_then_joined, [(32, 8), (32, 8)]),
