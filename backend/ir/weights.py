@@ -160,7 +160,8 @@ def channel_encoding(weight: Array, axis: int, bits: int = 8) -> ChannelEncoding
 
 def with_room_for_bias(weights: AnyEncoding, bias: Array, input_scale: float) -> AnyEncoding:
     """Coarsen the weights just enough that the bias fits the 32-bit accumulator."""
-    needed = (np.abs(bias) / (input_scale * _BIAS_STEPS)).astype(np.float32)
+    steps = _BIAS_STEPS // (16 if weights.bits == 4 else 1)  # HTP shifts 4 bits up to fill a byte.
+    needed = (np.abs(bias) / (input_scale * steps)).astype(np.float32)
     if isinstance(weights, Encoding):
         if needed.max() <= weights.scale:
             return weights
