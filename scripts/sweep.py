@@ -3,6 +3,7 @@
     python scripts/sweep.py                      the whole sweep: prints each fault that it finds
     python scripts/sweep.py --write              and rewrites the list of cleared forms
     python scripts/sweep.py --seeds 0 500 --tally a.jsonl     a part, which a later run goes on from
+    python scripts/sweep.py --add --seeds 10000 14000 40 --write     only the forms not yet cleared
 
 docs/architecture.md says what a form is, and when one is cleared.
 """
@@ -50,7 +51,9 @@ def family(form: str) -> str:
 
 
 class Tally:
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None, trusted: frozenset[str]) -> None:
+        self.trusted = trusted
+        """Cleared by an earlier sweep. Only their families are known never to have failed."""
         self.passes: defaultdict[str, set[int]] = defaultdict(set)
         self.faulty: set[str] = set()
         self.trials = self.faults = self._read = 0
@@ -84,11 +87,13 @@ class Tally:
         self.catch_up()
 
     def cleared(self) -> list[str]:
-        return sorted(
-            form
-            for form, passes in self.passes.items()
-            if len(passes) >= PASSES_TO_CLEAR and family(form) not in self.faulty
-        )
+        passed = (form for form, passes in self.passes.items() if len(passes) >= PASSES_TO_CLEAR)
+        found = self.trusted.union(filter(self.may_clear, passed))
+        return sorted(form for form in found if family(form) not in self.faulty)
+
+    def may_clear(self, form: str) -> bool:
+        is_new = form not in self.trusted and family(form) in map(family, self.trusted)
+        return is_new or not self.trusted
 
 
 def finished_graphs(seed: int) -> Iterator[tuple[Graph, Options]]:
@@ -124,6 +129,8 @@ def try_nodes(graph: Graph, options: Options, tally: Tally, seed: int) -> None:
         if max(t.size * t.dtype.itemsize for t in (node.inputs[0], node.output)) > MOST_BYTES:
             continue
         found, probe = forms.forms_of(node, producers), probes.probe_of(node, producers)
+        if not any(map(tally.may_clear, found)):
+            continue
         number = crc32(repr((probes.key(probe), options.soc)).encode())
         is_plain = node.op.elementwise or node.op.converts
         most = MOST_PASSES_ELEMENTWISE if is_plain else MOST_PASSES
@@ -151,10 +158,11 @@ def main() -> int:
     parser.add_argument("--seeds", nargs="+", type=int, metavar="N", help="as for range()")
     parser.add_argument("--tally", type=Path, help="a file that keeps every trial")
     parser.add_argument("--write", action="store_true")
+    parser.add_argument("--add", action="store_true", help="keep the forms that are cleared")
     arguments = parser.parse_args()
     logging.disable()
     warnings.simplefilter("ignore")
-    tally = Tally(arguments.tally)
+    tally = Tally(arguments.tally, forms.cleared(process.version() if arguments.add else ""))
     for seed in range(*arguments.seeds) if arguments.seeds else SEEDS:
         try:
             for graph, options in finished_graphs(seed):
