@@ -95,6 +95,8 @@ class Method:
         self._unchecked = {}
         for part, guard in guards.items():
             self._notes[part] = guard.settle(self.scales_ends, self.survey.has_cpu)
+            if self.choices.in_fp16 and not (part.graph.refusals or guard.end_factors):
+                guard.refine()
             passes.show("making it safe in fp16", part.graph, self.choices)
         scaled = {part: guard.end_factors for part, guard in guards.items() if guard.end_factors}
         for part, factors in scaled.items():

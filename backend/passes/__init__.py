@@ -8,6 +8,7 @@ from hexport.backend.formats.specs import Options
 from hexport.backend.ir.graph import Graph
 from hexport.backend.ir.verifier import verify
 from hexport.backend.passes import (
+    activations,
     attention,
     cleanup,
     domains,
@@ -16,6 +17,7 @@ from hexport.backend.passes import (
     indices,
     joins,
     kernels,
+    lines,
     masks,
     packing,
     pixels,
@@ -54,6 +56,7 @@ PASSES = {
         statistics.mean_by_count,
         masks.add_mask,
         masks.zero_rows_after_product,
+        folding.split_sum,
         folding.split_layer,  # Before the folds, which need a layer to have one reader.
         folding.scale_before_product,
         folding.fold_into_layer,
@@ -65,6 +68,7 @@ PASSES = {
         folding.fold_padding,
         cleanup.merge_views,
         slices.cancel_join,
+        slices.activate_before_join,
         slices.join_after_transpose,
         rotary.scale_tables,
         rotary.split_rotary,
@@ -78,6 +82,11 @@ PASSES = {
         attention.expand_attention,
         cleanup.follow_layout,
         cleanup.merge_views,
+        lines.layer_before_transpose,
+        lines.regrid,
+        lines.drop_single_channel,
+        cleanup.merge_views,
+        planes.pixels_by_layer,
         planes.planes_by_layer,
         planes.shuffle_pixels,
         kernels.spread_by_channels,
@@ -88,6 +97,8 @@ PASSES = {
         tiling.tile_tokens,
         cleanup.merge_views,
         tiling.linear_for_qnn,
+        activations.unfuse_tanh,
+        lines.fold_gates,
         windows.plain_windows,
         windows.fence_padded_line,
         joins.merge_pads,

@@ -1,7 +1,6 @@
 """Brings operands into the ranges where HTP's fp16 kernels are right.
 
-Outside them, exp(-300) is NaN, log(0) is -7.6, 20000 / 20000 is 0, sin(7) is off by 0.01, and tanh
-by several percent near zero.
+Outside them, exp(-300) is NaN, log(0) is -7.6, 20000 / 20000 is 0, and sin(7) is off by 0.01.
 """
 
 import math
@@ -13,10 +12,11 @@ from hexport.backend.passes.engine import Match, Rewriter, anything, constant, r
 
 _TURN = 6.28125  # 2 pi to eight bits, so that its multiples are exact.
 _WIDEST_TABLE = 256
-_LONGEST_ROW, _DEEPEST_FOLD = 2**16, 1024
+_LONGEST_ROW, _SLOW_ROW = 2**16, 2**12
+_BEST_FOLD, _DEEPEST_FOLD = 64, 1024
 
 
-def _in_fp16(g: Rewriter, node: Node) -> bool:
+def in_fp16(g: Rewriter, node: Node) -> bool:
     return node.output.dtype == FLOAT and (node.needs_float or not node.output.encoding)
 
 
@@ -25,7 +25,7 @@ def _is_a_probability(g: Rewriter, sigmoid: Node) -> bool:
     readers = g.readers[sigmoid.output]
     is_swish = all(sigmoid.inputs[0] in reader.inputs for reader in readers)
     is_gate = is_swish or sigmoid.output in g.before_layers
-    return _in_fp16(g, sigmoid) and (not is_gate or any(reader.op.has_pole for reader in readers))
+    return in_fp16(g, sigmoid) and (not is_gate or any(reader.op.has_pole for reader in readers))
 
 
 @rewrite(Match(ops.Sigmoid), when=_is_a_probability)
@@ -47,25 +47,15 @@ def wide_tables_in_float(g: Rewriter, node: Node) -> None:
     node.needs_float = True
 
 
-def _refined_tanh(g: Rewriter, x: Value) -> Value:
-    """A step of Newton's method, which fades out by 0.5. A Select would cost many times more."""
-    rough = x.apply(ops.Tanh)
-    square = rough * rough
-    miss = x - rough - rough * (square * 0.36)
-    return rough + miss * (square * -4 + 1).broadcast(ops.Prelu, g.constant(0.0))
-
-
-@rewrite(Match(lambda op: op.domain or op.periodic or op in (ops.Tanh, ops.Divide)), when=_in_fp16)
+@rewrite(Match(lambda op: op.domain or op.periodic or op is ops.Divide), when=in_fp16)
 def within_domain(g: Rewriter, node: Node) -> Value | None:
-    """f(x)  =>  f of x clamped, reduced by whole turns, or scaled, or else refined near zero."""
+    """f(x)  =>  f of x clamped, reduced by whole turns, or scaled."""
     x = g.value(node.inputs[-1])
     if node.op.domain:
         result = x.clamped(*node.op.domain).apply(node.op)
     elif node.op.periodic:
         turns = (x / math.tau).apply(ops.Round)
         result = (x - turns * _TURN - turns * (math.tau - _TURN)).apply(node.op)
-    elif node.op is ops.Tanh:
-        result = _refined_tanh(g, x)
     elif x.is_constant:
         return None
     else:
@@ -77,7 +67,7 @@ def within_domain(g: Rewriter, node: Node) -> Value | None:
 
 def _would_swamp_the_bias(g: Rewriter, clamp: Node, layer: Node) -> bool:
     has_bias = bool(layer.inputs[2].data.any())
-    return _in_fp16(g, clamp) and ops.clamp_limits(clamp)[0] < -1 and has_bias
+    return in_fp16(g, clamp) and ops.clamp_limits(clamp)[0] < -1 and has_bias
 
 
 _LAYER = Match(lambda op: op.weight_axes, anything, anything, constant, past_views=True)
@@ -106,14 +96,17 @@ def reshape_swish(g: Rewriter, product: Node, sigmoid: Node) -> Value:
 def _has_very_long_rows(g: Rewriter, node: Node) -> bool:
     shape = node.output.shape
     is_simple = all(t.shape[:-1] == shape[:-1] or t.size == t.shape[-1] for t in node.inputs)
-    return shape[-1] >= _LONGEST_ROW and is_simple and not node.op.converts
+    is_slow = shape[-1] >= _SLOW_ROW and shape[-1] % 4 == 0 and in_fp16(g, node)
+    is_worth = is_slow and node.output not in g.before_layers and not node.op.activation
+    return (shape[-1] >= _LONGEST_ROW or is_worth) and is_simple and not node.op.converts
 
 
 @rewrite(Match(lambda op: op.elementwise), when=_has_very_long_rows)
 def fold_long_rows(g: Rewriter, node: Node) -> Value:
-    """To the compiler, each element of a row is a channel. With so many, it hangs."""
+    """To the compiler a row's elements are channels. Thousands are slow, and more hang it."""
     length = node.output.shape[-1]
-    depth = max(n for n in range(1, _DEEPEST_FOLD + 1) if length % n == 0)
+    depths = (n for n in range(1, _DEEPEST_FOLD + 1) if length % n == 0)
+    depth = min(depths, key=lambda n: abs(math.log(n / _BEST_FOLD)))
     shapes = (
         (1, t.size // t.shape[-1], *((length // depth, depth) if t.shape[-1] > 1 else (1, 1)))
         for t in node.inputs

@@ -124,14 +124,30 @@ def scale_before_product(g: Rewriter, node: Node, product: Node) -> Value:
     return replace(g.view(node.inputs[0], sole=True), tensor=scores)
 
 
-def _is_only_sliced(g: Rewriter, node: Node, layer: Node) -> bool:
-    readers, whole = g.readers[layer.output], layer.output
+def _is_cut_up(g: Rewriter, node: Node, whole: Tensor) -> bool:
+    readers = g.readers[whole]
     by_channel = all(n.op is node.op and n.output.shape[:-1] == whole.shape[:-1] for n in readers)
-    is_cut_once = 0 < sum(reader.output.size for reader in readers) <= whole.size
-    return by_channel and is_cut_once and not getattr(layer.inputs[1].encoding, "axis", 0)
+    return by_channel and 0 < sum(reader.output.size for reader in readers) <= whole.size
+
+
+def _is_only_sliced(g: Rewriter, node: Node, layer: Node) -> bool:
+    return _is_cut_up(g, node, layer.output) and not getattr(layer.inputs[1].encoding, "axis", 0)
+
+
+def _holds_gates(g: Rewriter, node: Node, total: Node, layer: Node) -> bool:
+    is_plain = all(term.shape == total.output.shape for term in total.inputs)
+    return is_plain and _is_cut_up(g, node, total.output) and g.uses[layer.output] == 1
 
 
 _DENSE = Match(ops.FullyConnected, anything, constant, constant)
+_SUM_WITH_A_LAYER = Match(ops.Add, anything, _DENSE, either_way=True)
+
+
+@rewrite(Match(ops.StridedSlice, _SUM_WITH_A_LAYER), when=_holds_gates, optional=True)
+def split_sum(g: Rewriter, node: Node, total: Node, layer: Node) -> Tensor:
+    """(y + linear(x))[..., a:b]  =>  linear(x)[..., a:b] + y[..., a:b], as in an LSTM's gates."""
+    terms = sorted(total.inputs, key=lambda term: term is not layer.output)
+    return g.again(total, *(g.again(node, term, encoding=term.encoding) for term in terms))
 
 
 @rewrite(Match(ops.StridedSlice, _DENSE), when=_is_only_sliced, optional=True)

@@ -16,7 +16,7 @@ from hexport.backend.analysis.fp16_trials import Trial
 from hexport.backend.analysis.values import EXACT_INTEGERS, Facts, Trait, Values
 from hexport.backend.frontend.value_survey import Scenario
 from hexport.backend.ir import HALF_MAX, Graph, Node, Tensor, ops
-from hexport.backend.passes import rescaling
+from hexport.backend.passes import activations, rescaling
 
 SCALES_AN_END = "it scales values that would not fit fp16, so that the layers beside it can stay"
 
@@ -155,6 +155,11 @@ class Guard:
                 break
             notes.append(f"A layer or an activation is unsafe: {reason}.")
         return notes
+
+    def refine(self) -> None:
+        """For a graph that has settled, and is to run in fp16."""
+        for trial in [trial for scenario, trial in self._trials if scenario.scale == 1]:
+            activations.unfuse_where_needed(self._whole, trial)
 
 
 def _where(scenario: Scenario) -> str:

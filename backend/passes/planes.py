@@ -1,4 +1,4 @@
-"""Cheap forms of pixel shuffles, and of the transposes that put channels first."""
+"""Cheap forms of pixel shuffles, and of the transposes between planes and pixels."""
 
 import math
 
@@ -7,7 +7,7 @@ import numpy as np
 from hexport.backend.analysis import costs
 from hexport.backend.frontend.layout import Layout, joined
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import FLOAT, Node, Tensor, ops
+from hexport.backend.ir import FLOAT, Array, Node, Tensor, ops
 from hexport.backend.passes.engine import Match, Rewriter, rewrite
 
 _LARGE = 2**15
@@ -43,25 +43,55 @@ def _has_few_planes(g: Rewriter, transpose: Node) -> bool:
     return is_few and batch == 1 and height > 1 and width % _run_of_pixels(factor) == 0
 
 
+def _sorted(g: Rewriter, x: Value, order: Array, like: Tensor) -> Value:
+    """With its channels in that order, by a layer of zeros and ones."""
+    matrix, bias = np.eye(len(order))[None, None, :, order], np.zeros(len(order))
+    window = {"stride": [1, 1], "pad_amount": [[0, 0]] * 2, "dilation": [1, 1], "group": 1}
+    constants = (g.constant(array.astype(FLOAT)) for array in (matrix, bias))
+    return g.op(ops.Conv2d, x, *constants, **window, encoding=like.encoding)
+
+
+def _takes_few_planes(g: Rewriter, blocks: Node, transpose: Node) -> bool:
+    (batch, planes, _, width), (high, wide) = transpose.inputs[0].shape, blocks.params["block_size"]
+    fits = width % costs.BLOCK_DEPTH == costs.BLOCK_DEPTH % wide == 0 and planes * high <= 12
+    is_large = batch == 1 and transpose.output.size >= _LARGE and costs.bits_of(blocks) > 0
+    return fits and is_large and list(transpose.params["perm"]) == [0, 2, 3, 1]
+
+
+_INTO_BLOCKS = Match(ops.SpaceToDepth, Match(ops.Transpose, sole=True))
+
+
+@rewrite(_INTO_BLOCKS, when=_takes_few_planes, optional=True)
+def pixels_by_layer(g: Rewriter, blocks: Node, transpose: Node) -> Value:
+    """Runs of 32 pixels are joined from each plane and row, and a layer sorts them by pixel."""
+    source, run = transpose.inputs[0], costs.BLOCK_DEPTH
+    (_, planes, height, width), (high, wide) = source.shape, blocks.params["block_size"]
+    rows, columns = height // high, width // run
+    x = g.view(source).reshape(1, planes * rows, high * columns, run).stored()
+    parts = (
+        g.value(x).narrow(1, plane * rows, rows).narrow(2, row * columns, columns)
+        for plane in range(planes)
+        for row in range(high)
+    )
+    runs = g.op(ops.Concat, *parts, axis=3, encoding=blocks.output.encoding)
+    order = np.arange(runs.shape[3]).reshape(planes, high, -1, wide).transpose(2, 1, 3, 0)
+    return _sorted(g, runs, order.ravel(), blocks.output)
+
+
 @rewrite(Match(ops.Transpose), when=_has_few_planes, optional=True)
 def planes_by_layer(g: Rewriter, transpose: Node) -> Value:
     """A layer of zeros and ones sorts runs of pixels by plane, and then whole blocks are joined."""
     image, factor = _shuffle(g, transpose, _CHANNELS_FIRST) or (transpose.output, 0)
     (_, height, _, depth), run = image.shape, _run_of_pixels(factor)
     order = np.arange(run * depth).reshape(run, -1, factor).swapaxes(0, 1).ravel()
-    matrix, bias = (
-        np.eye(len(order), dtype=FLOAT)[None, None, :, order],
-        np.zeros(len(order), FLOAT),
-    )
-    runs = g.value(image).reshape(1, height, -1, len(order))
-    window = {"stride": [1, 1], "pad_amount": [[0, 0]] * 2, "dilation": [1, 1], "group": 1}
-    kept = {"encoding": image.encoding}
-    lines = g.op(ops.Conv2d, runs, g.constant(matrix), g.constant(bias), **window, **kept)
+    lines = _sorted(g, g.value(image).reshape(1, height, -1, len(order)), order, image)
     rows = [lines.narrow(3, n, run * factor) for n in range(0, len(order), run * factor)]
     planes = [rows[start : start + factor] for start in range(0, len(rows), factor)]
 
     def join(parts: list[Value], axis: int) -> Value:
-        return g.op(ops.Concat, *parts, axis=axis, **kept) if parts[1:] else parts[0]
+        return (
+            g.op(ops.Concat, *parts, axis=axis, encoding=image.encoding) if parts[1:] else parts[0]
+        )
 
     return join([join(plane, 2) for plane in planes], 1)
 

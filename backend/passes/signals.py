@@ -16,6 +16,7 @@ from hexport.backend.passes.tiling import Grid, Tiler
 _ALIGNED = 8
 """Columns. Joining whole blocks moves nothing."""
 _SHORTEST, _WIDEST_ROW = 128, 128
+_ON_TOKENS = ops.MatMul, ops.FullyConnected
 
 
 def _span(layer: Node) -> int:
@@ -80,8 +81,9 @@ class _Folder(Tiler):
         rows = math.prod(node.output.shape[:-1])
         grids = (self.tiled[tensor][0] for tensor in node.inputs if tensor in self.tiled)
         inherited = next((grid for grid in grids if grid.batch * grid.tokens == rows), None)
-        if node.op in (ops.MatMul, ops.FullyConnected):
-            return None
+        sources = (self.g.producer(self.g.view(tensor).tensor) for tensor in node.inputs)
+        if any(each and each.op in _ON_TOKENS for each in (node, *sources)):
+            return None  # From here on it is a sequence of tokens, which has other needs.
         return inherited or (self.wanted.get(node.output) if node.op.elementwise else None)
 
     def _joined(self, parts: list[Value], axis: int, like: Tensor) -> Value:

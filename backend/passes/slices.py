@@ -1,6 +1,7 @@
 """Undoes joins that are only cut apart again, or transposed, as in the head of a detector."""
 
 import itertools
+from dataclasses import replace
 
 from hexport.backend.analysis import costs
 from hexport.backend.frontend.value import Value
@@ -57,3 +58,21 @@ def join_after_transpose(g: Rewriter, transpose: Node, join: Node) -> Tensor:
     order = list(transpose.params["perm"])
     parts = (g.view(part).permute(*order).stored() for part in join.inputs)
     return g.again(join, *parts, axis=order.index(len(order) - 1))
+
+
+def _joins_layers(g: Rewriter, curve: Node, join: Node) -> bool:
+    sources = (g.sole_producer(g.view(part, sole=True).tensor) for part in join.inputs)
+    is_plain = not g.view(curve.inputs[0]).layout.repeats and not join.output.encoding
+    return is_plain and all(source and source.op.weight_axes for source in sources)
+
+
+_JOINED = Match(ops.Concat, sole=True, past_views=True)
+
+
+@rewrite(Match(lambda op: op.tabulated, _JOINED), when=_joins_layers, optional=True)
+def activate_before_join(g: Rewriter, curve: Node, join: Node) -> Value:
+    """sigmoid(concat(conv(a), conv(b)))  =>  concat(sigmoid(conv(a)), ...), where it is free."""
+    views = (g.view(part, sole=True) for part in join.inputs)
+    parts = (replace(view, tensor=g.again(curve, view.tensor)).stored() for view in views)
+    joined = g.again(join, *parts, encoding=curve.output.encoding)
+    return replace(g.view(curve.inputs[0], sole=True), tensor=joined)

@@ -11,7 +11,7 @@ from hexport.backend.analysis import costs
 from hexport.backend.ir import Node, Tensor, ops, resized, weights
 from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite
 
-_WORTH_A_COPY = 2**18
+_WORTH_A_COPY, _LARGE_PATCH = 2**18, 8
 
 
 def _in_blocks(g: Rewriter, x: Tensor, stride: list[int]) -> Tensor:
@@ -23,6 +23,23 @@ def _in_blocks(g: Rewriter, x: Tensor, stride: list[int]) -> Tensor:
             repeated.encoding = offset.encoding
             return g.again(step, _in_blocks(g, source, stride), repeated)
     return g.emit(ops.SpaceToDepth, x, block_size=stride)
+
+
+def _planes_behind(g: Rewriter, node: Node, x: Tensor) -> Tensor | None:
+    """The image with its channels first, if patches are cheaper to cut from that."""
+    transpose = g.sole_producer(x, ops.Transpose)
+    is_worth = costs.bits_of(node) and min(node.params["stride"]) >= _LARGE_PATCH
+    fits = transpose and list(transpose.params["perm"]) == [0, 2, 3, 1] and x.shape[0] == 1
+    return transpose.inputs[0] if transpose and is_worth and fits else None
+
+
+def _patches(g: Rewriter, planes: Tensor, stride: list[int]) -> Tensor:
+    """Each as its planes' shares, one after the other. No pixel is moved alone."""
+    (_, count, height, _), rows = planes.shape, planes.shape[2] // stride[0]
+    runs = g.view(planes).reshape(1, count * height, -1, stride[1])
+    shares = g.op(ops.SpaceToDepth, runs, block_size=[stride[0], 1])
+    first, *others = (shares.narrow(1, plane * rows, rows).stored() for plane in range(count))
+    return g.emit(ops.Concat, first, *others, axis=3, encoding=first.encoding) if others else first
 
 
 def _filled_out(g: Rewriter, x: Tensor, stride: list[int]) -> Tensor:
@@ -56,7 +73,11 @@ def fold_stride_into_depth(g: Rewriter, node: Node) -> Tensor:
         reach = node.output.shape[axis + 1] - 1 + kernel.shape[axis] // step
         pads.append([first, max(reach - first - x.shape[axis + 1] // step, 0)])
     height, width = kernel.shape[0] // stride[0], kernel.shape[1] // stride[1]
-    kernel = kernel.reshape(height, stride[0], width, stride[1], -1).swapaxes(1, 2)
+    kernel = kernel.reshape(height, stride[0], width, stride[1], *weight.shape[2:]).swapaxes(1, 2)
+    if planes := _planes_behind(g, node, x):
+        x, kernel = _patches(g, planes, stride), np.moveaxis(kernel, 4, 2)
+    else:
+        x = _in_blocks(g, x, stride)
     deep = weights.constant(kernel.reshape(height, width, -1, weight.shape[3]))
     deep.encoding = weight.encoding
-    return g.again(node, _in_blocks(g, x, stride), deep, bias, stride=[1, 1], pad_amount=pads)
+    return g.again(node, x, deep, bias, stride=[1, 1], pad_amount=pads)

@@ -13,7 +13,7 @@ from hexport.backend.ir import Graph, Node, Shape, Tensor, ops
 from hexport.backend.passes.engine import Choices, Match, Rewriter, rewrite, whole_pass
 
 _BLOCK_HEIGHT, _BLOCK_WIDTH = costs.BLOCK_HEIGHT, 4
-_SHORT_ROWS = 256
+_SHORT_ROWS, _COST_OF_A_DOUBLING = 256, 0.03
 _FEWEST_TOKENS, _LONG_ROW = 16, 2**18
 _GO_WITH_A_LEADER = ops.Add, ops.Multiply, ops.Select, ops.Reshape
 
@@ -26,11 +26,12 @@ class Grid(NamedTuple):
 
 
 def _best_height(tokens: int, wanted_width: int) -> int:
-    """The image of the fewest blocks, and among those the one nearest that width."""
+    """The image of the fewest blocks, with a little more allowed for one near that width."""
 
-    def cost(height: int) -> tuple[int, int]:
+    def cost(height: int) -> float:
         width = -(-tokens // height)
-        return height * -(-width // _BLOCK_WIDTH), abs(width - wanted_width)
+        doublings = abs(math.log2(width / wanted_width))
+        return height * -(-width // _BLOCK_WIDTH) * (1 + _COST_OF_A_DOUBLING * doublings)
 
     return min(range(_BLOCK_HEIGHT, max(tokens // 8, _BLOCK_HEIGHT) + 1, _BLOCK_HEIGHT), key=cost)
 

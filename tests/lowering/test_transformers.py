@@ -162,9 +162,6 @@ def test_one_delegate_quantized(name, route):
     check(*build(name), "16a8w", route, db=20)
 
 
-UNDER_35_DB = pytest.mark.xfail(raises=AssertionError, reason="see docs/benchmarks.md")
-
-
 def slow(*values):
     return pytest.param(*values, marks=pytest.mark.slow)
 
@@ -184,10 +181,7 @@ def slow(*values):
             for route in ("lower", "transform_and_lower")
         ),
         *(slow(name, "fp16", "lower", 35) for name in ("distilgpt2", "t5")),
-        *(
-            pytest.param(name, "fp16", "lower", 35, marks=[pytest.mark.slow, UNDER_35_DB])
-            for name in ("dinov2", "whisper")
-        ),
+        *(slow(name, "fp16", "lower", 40) for name in ("dinov2", "whisper")),
     ],
 )
 def test_pretrained(name, precision, route, db):

@@ -119,6 +119,15 @@ CASES = {
         ROWS,
         "FullyConnected FullyConnected Multiply",
     ),
+    "split_sum": (
+        lambda g, x, z: (y := z + dense(g, x)).narrow(1, 0, 4) * y.narrow(1, 4, 4),
+        [*ROWS, r(4, 8)],
+        "FullyConnected StridedSlice StridedSlice Add StridedSlice StridedSlice Add Multiply",
+    ),
+    "unfuse_tanh": (
+        lambda g, x, z: (z + dense(g, x)).apply(ops.Tanh), [*ROWS, r(4, 8)],
+        "FullyConnected Add Prelu Tanh",
+    ),
     "scale_before_product": (
         lambda g, q, k: matmul(g, q, k) * 0.25, [*ROWS, r(16, 32)], "Multiply MatMul"
     ),
@@ -183,7 +192,7 @@ WHAT_ELSE_CHANGES = {
     "fold_long_joins": lambda node: node.op is ops.Concat and node.output.shape == (1, 64, 8, 1024),
     "wide_tables_in_float": lambda node: node.op is ops.Gelu and node.needs_float,
     "reshape_swish": lambda node: node.op is ops.Sigmoid and node.output.shape == (1, 3, 4, 64),
-    "fold_long_rows": lambda node: node.op.commutes and node.output.shape == (1, 2, 70, 1000),
+    "fold_long_rows": lambda node: node.op.commutes and node.output.shape == (1, 2, 1000, 70),
     "norm_as_rows": lambda node: node.op is ops.RmsNorm and node.output.shape == (15, 8),
     "tile_tokens": lambda node: node.op is ops.Gelu and node.output.shape == (1, 8, 8, 8),
 }

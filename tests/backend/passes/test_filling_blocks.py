@@ -11,10 +11,11 @@ from small_graphs import check_pass, graph_of, spelling
 from support import SOC, Function, check, compiled_plan, qnn_ops
 from torch import nn
 from torch import randn as r
+from wide_models import Detector
 
 import hexport
 from hexport.backend import passes
-from hexport.backend.ir import ops
+from hexport.backend.ir import Encoding, ops
 
 some = settings(max_examples=60)
 WINDOWS = st.fixed_dictionaries({
@@ -171,6 +172,125 @@ def test_join_after_transpose():
     graph = graph_of(lambda g, a, b: g.concat([a, b], 2).transpose(), inputs)
     assert check_pass("join_after_transpose", graph, inputs)
     assert spelling(graph) == "Transpose Transpose Concat"
+
+
+@some
+@given(st.lists(st.integers(1, 9), min_size=2, max_size=4), st.booleans())
+def test_activate_before_join(sizes, is_transposed):
+    def head(g, *maps):
+        parts = [g.value(conv(g, x, 5, rows=3).reshape(1, -1, 5).stored()) for x in maps]
+        joined = g.concat(parts, 1)
+        return g.op(ops.Sigmoid, joined.transpose() if is_transposed else joined)
+
+    graph = graph_of(head, inputs := [r(1, size, size + 1, 3) for size in sizes])
+    assert check_pass("activate_before_join", graph, inputs)
+    assert [n.output.shape[1] for n in graph.nodes if n.op is ops.Sigmoid] == sizes
+
+
+def by_pixel(g, x, outputs):
+    return conv(g, x, outputs, taps=1, before=0, after=0)
+
+
+LINES = st.tuples(st.integers(1, 2), st.integers(1024, 1400), st.integers(2, 7), st.integers(2, 20))
+
+
+@some
+@given(LINES)
+def test_layer_before_transpose(shape):
+    graph = graph_of(lambda g, x: by_pixel(g, x.transpose(1, 2), 1), inputs := [r(shape)])
+    assert check_pass("layer_before_transpose", graph, inputs)
+    assert spelling(graph) == "Conv2d Transpose"
+
+
+@some
+@given(LINES)
+def test_regrid(shape):
+    graph = graph_of(
+        lambda g, x: by_pixel(g, g.op(ops.Softmax, x, axis=3), 3), inputs := [r(shape)]
+    )
+    if check_pass("regrid", graph, inputs):
+        assert min(convolutions(graph)[0].output.shape[1:3]) >= 8
+    else:
+        assert shape[1] * shape[2] % 32
+
+
+@some
+@given(LINES)
+def test_drop_single_channel(shape):
+    def decode(g, x):
+        x = g.value(x.transpose(1, 2).stored()).narrow(2, 0, shape[1])
+        return (x + g.constant(r(shape[1], 1))).apply(ops.Gelu) * 2 - x.narrow(1, 1, 1)
+
+    graph = graph_of(decode, inputs := [r(*shape[:3], 1)])
+    assert check_pass("drop_single_channel", graph, inputs)
+    (curve,) = (node for node in graph.nodes if node.op is ops.Gelu)
+    assert curve.output.shape[-1] == shape[1]
+
+
+@pytest.mark.parametrize(("depth", "folded"), [(128, 32), (384, 96), (96, 96)])
+def test_fold_gates(depth, folded):
+    def cell(g, gate, new, old):
+        return (gate.apply(ops.Sigmoid) * old + new.apply(ops.Tanh) * 0.5).apply(ops.Tanh) * gate
+
+    graph = graph_of(cell, inputs := [r(1, depth) for _ in range(3)])
+    check_pass("fold_gates", graph, inputs)
+    assert {n.output.shape[-1] for n in graph.nodes if n.op is ops.Multiply} == {folded}
+
+
+def quantized_pixels(g, x):
+    image = x.apply(ops.Cast, encoding=Encoding(16, 2.0**-12, 2**15)).movedim(1, 3).stored()
+    image.encoding = Encoding(16, 2.0**-12, 2**15)
+    return image
+
+
+@some
+@given(st.integers(2, 3), st.sampled_from([2, 4]), st.integers(64, 80), st.integers(4, 9))
+def test_pixels_by_layer(planes, step, rows, runs):
+    def blocks(g, x):
+        image = quantized_pixels(g, x)
+        return g.op(
+            ops.SpaceToDepth, g.value(image), block_size=[step] * 2, encoding=image.encoding
+        )
+
+    graph = graph_of(blocks, inputs := [r(1, planes, rows * step, 32 * runs)])
+    assert check_pass("pixels_by_layer", graph, inputs)
+    assert "Transpose" not in spelling(graph)
+
+
+@some
+@given(st.integers(2, 4), st.integers(8, 16), st.integers(8, 16), st.integers(0, 3))
+def test_patches_are_cut_from_the_planes(planes, high, wide, pad):
+    def patches(g, x):
+        constants = g.constant(r(high + pad, wide, planes, 6) / 9), g.constant(r(6))
+        window = {"stride": [high, wide], "pad_amount": [[pad, pad], [0, 0]]}
+        return g.op(ops.Conv2d, g.value(quantized_pixels(g, x)), *constants, **window)
+
+    graph = graph_of(patches, inputs := [r(1, planes, 3 * high, 5 * wide)])
+    assert check_pass("fold_stride_into_depth", graph, inputs)
+    assert "Transpose" not in spelling(graph)
+
+
+@pytest.mark.parametrize(("precision", "db"), [("16a8w", 38), ("8a8w", 30)])
+@pytest.mark.parametrize(("taps", "stride", "size"), [(7, 2, 128), (4, 4, 160), (14, 14, 70)])
+@pytest.mark.filterwarnings("error:.*(rewrites for speed|run in fp16)")
+def test_a_first_layer_needs_no_transpose(taps, stride, size, precision, db):
+    layer = nn.Conv2d(3, 16, taps, stride, taps // 2 * (taps > stride))
+    model, x = Function(lambda f, x: f(x).movedim(1, 3), layer), r(1, 3, size, size)
+    check(model, (x,), precision, db=db)
+    assert "Transpose" not in qnn_ops(compiled_plan(model, (x,), precision))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("precision", "db"), [("fp16", 40), ("16a8w", 35), ("8a8w", 25)])
+@pytest.mark.filterwarnings("error:.*(rewrites for speed|run in fp16)")
+def test_a_whole_detector(precision, db):
+    check(Detector(256).eval(), (r(1, 3, 256, 256),), precision, db=db)
+
+
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
+def test_a_wide_recurrent_layer(kind):
+    model = Function(lambda f, x: f(x)[0], kind(16, 128, batch_first=True))
+    check(model, (r(1, 5, 16),), db=50)
 
 
 def a_sound_model(chance):

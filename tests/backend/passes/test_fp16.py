@@ -4,7 +4,17 @@ import pytest
 import stock
 import torch
 import torch.nn.functional as F
-from support import ROUTES, Function, assert_matches, check, eager, export_file, placement
+from support import (
+    ROUTES,
+    Function,
+    assert_matches,
+    check,
+    compiled_plan,
+    eager,
+    export_file,
+    placement,
+    qnn_ops,
+)
 from torch import nn
 
 import hexport
@@ -191,6 +201,33 @@ def test_exp_is_sound_far_outside_the_example():
 @pytest.mark.parametrize("size", [0.01, 0.3, 3])
 def test_tanh_is_precise_near_zero(size):
     check(torch.tanh, (torch.randn(512) * size,), db=50)
+
+
+@pytest.mark.parametrize("size", [0.01, 0.3, 3])
+@pytest.mark.parametrize("residual", [0, 1])
+@pytest.mark.parametrize(
+    ("layer", "shape"),
+    [
+        (nn.ReLU, (5, 96)),
+        (lambda: nn.Linear(128, 128, bias=False), (1, 128)),
+        (lambda: nn.Linear(48, 48, bias=False), (2, 40, 48)),
+        (lambda: nn.Conv2d(32, 32, 3, padding=1, groups=32, bias=False), (1, 32, 16, 16)),
+    ],
+)
+def test_tanh_is_precise_after_a_layer(layer, shape, residual, size):
+    model = Function(lambda f, x: (f(x) + x if residual else f(x)).tanh(), layer())
+    check(model, (r(shape) * size,), db=50)
+
+
+@pytest.mark.parametrize("curve", [F.gelu, F.silu, torch.sigmoid])
+@pytest.mark.parametrize(("gain", "is_apart"), [(0.01, False), (30, True)])
+def test_a_curve_leaves_its_layer_only_if_the_answer_needs_it(curve, gain, is_apart):
+    up, down, x = nn.Linear(32, 64), nn.Linear(64, 32), r(1, 40, 32)
+    with torch.no_grad():  # On a flat stretch of the curve, its errors weigh the most.
+        up.bias.fill_(-2.7), up.weight.mul_(0.5), down.bias.zero_()
+    model = Function(lambda up, down, x: x + down(curve(up(x))) * gain, up, down)
+    check(model, (x,), db=35 if is_apart else 55)
+    assert ("Prelu" in qnn_ops(compiled_plan(model, (x,)))) == is_apart
 
 
 @pytest.mark.parametrize("shape", [(2, 19, 4, 8), (1, 19, 4, 16), (1, 8, 8, 24)])
