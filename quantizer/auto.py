@@ -2,9 +2,11 @@
 
 Between two schemes, the choice that minimizes `cycles + price * noise` is a minimum cut, since
 each cost depends on whether any, or all, of the layers around a tensor are narrow. The price is
-searched for by simulation, and the compiler's estimate picks among the mixes that pass.
+searched for by simulation, and the compiler's estimate picks among the mixes that pass. What
+accuracy is then left over goes to 4-bit weights.
 """
 
+import bisect
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
@@ -13,6 +15,7 @@ from dataclasses import replace
 import networkx
 
 from hexport.backend import passes
+from hexport.backend.analysis import costs
 from hexport.backend.compile import trials
 from hexport.backend.errors import QnnError
 from hexport.backend.frontend.selectors import names_of, unit_of
@@ -24,7 +27,10 @@ from hexport.quantizer.schemes import SCHEMES, is_supported
 
 _MARGIN_DB = 1.0
 """Data that calibration did not see fares a little worse."""
-_SEARCH_STEPS = 7
+_SEARCH_STEPS, _FOUR_BIT_STEPS = 7, 16
+_FOUR_BITS = {"8a8w": "8a4w", "16a8w_kv8": "16a4w_kv8", "16a8w": "16a4w"}
+_MANY_WEIGHTS, _SHARE_FOR_WEIGHTS = 2**20, 0.5
+"""4 bits are tried if there are so many, and streaming them takes this share of the cycles."""
 _NARROW, _WIDE = "narrow side", "wide side"
 # Read off the compiler's estimates: what the narrower scheme saves, or a conversion costs.
 _SAVED_PER_PRODUCT, _SAVED_PER_ELEMENT, _CONVERSION_PER_ELEMENT = 1 / 9000, 1 / 25, 1 / 25
@@ -36,14 +42,18 @@ def _saving(node: Node) -> float:
     return 0 if node.op.normalizes else node.output.size * _SAVED_PER_ELEMENT
 
 
+def _pinned(calibration: Calibration, fixed: Recipe) -> set[str]:
+    operators = (node for plan in calibration.plans.values() for node in plan.program.operators)
+    return {unit_of(n) for n in operators if fixed.overrides.keys() & set(names_of(n))}
+
+
 class _Mixer:
     def __init__(self, calibration: Calibration, fixed: Recipe, narrow: str, wide: str) -> None:
         self.fixed, self.narrow, self.wide = fixed, narrow, wide
         self.noise = sensitivity.measure(calibration, replace(fixed, precision=narrow))
         self.counts_weights = SCHEMES[narrow].weight_bits != SCHEMES[wide].weight_bits
         self.unit = {n: u for n, u in sensitivity.units(calibration).items() if not n.op.moves}
-        operators = (node for plan in calibration.plans.values() for node in plan.program.operators)
-        self.pinned = {unit_of(n) for n in operators if fixed.overrides.keys() & set(names_of(n))}
+        self.pinned = _pinned(calibration, fixed)
         self.neighbours: dict[Node, set[str]] = {}
         """The units that write or read each node's result."""
         for statistics in calibration.statistics.values():
@@ -86,6 +96,7 @@ class _Search:
         plan = next(iter(calibration.plans.values()))
         self.options, self.choices = plan.options, replace(plan.choices, printing=False)
         self._predictions: dict[str, float] = {}
+        self._cycles: dict[str, float] = {}
 
     def passes(self, recipe: Recipe) -> bool:
         if (key := str(recipe)) not in self._predictions:
@@ -98,8 +109,13 @@ class _Search:
         return self._predictions[key] >= self.target + _MARGIN_DB
 
     def cycles(self, recipe: Recipe) -> float:
-        graphs = self.calibration.encoded(recipe).values()
-        return sum(trials.cost(graph, self.options, self.choices)[1] for graph in graphs)
+        if (key := str(recipe)) not in self._cycles:
+            graphs = self.calibration.encoded(recipe)
+            found = sum(trials.cost(g, self.options, self.choices)[1] for g in graphs.values())
+            if all(found < other for other in self._cycles.values()):
+                self.calibration.favourite = {key: graphs}
+            self._cycles[key] = found
+        return self._cycles[key]
 
     def mixes(self, narrow: str, wide: str) -> Iterator[Recipe]:
         """Ever narrower mixes that pass."""
@@ -112,18 +128,48 @@ class _Search:
             else:
                 low = (low + high) / 2
 
-    def candidates(self, ladder: Sequence[str]) -> Iterator[Recipe]:
-        narrowest, found = ladder[0], False
-        for name in ladder:
-            uniform = replace(self.fixed, precision=name)
-            if name == "fp16" and found:
-                return
-            if self.passes(uniform) or (name == ladder[-1] and not found):
-                found = True
-                yield uniform
-                if name == narrowest:
-                    return
-                yield from list(self.mixes("16a8w" if name == "fp16" else narrowest, name))[-2:]
+    def candidates(self, ladder: Sequence[str]) -> list[Recipe]:
+        """The first scheme that passes, and its mixes with a narrower one."""
+        uniforms = (replace(self.fixed, precision=name) for name in ladder)
+        uniform = next(filter(self.passes, uniforms), replace(self.fixed, precision=ladder[-1]))
+        if (name := uniform.precision) == ladder[0]:
+            return [uniform]
+        mixes = {
+            str(mix): mix for mix in self.mixes("16a8w" if name == "fp16" else ladder[0], name)
+        }
+        return [uniform, *list(mixes.values())[-2:]]
+
+    def _waits_for_weights(self, recipe: Recipe) -> bool:
+        layers = (n for p in self.calibration.partitions for n in p.graph.steps if n.op.weight_axes)
+        size = sum(tensor.size for tensor in {layer.inputs[1] for layer in layers})
+        is_large = size >= _MANY_WEIGHTS
+        return is_large and costs.streaming(size) > _SHARE_FOR_WEIGHTS * self.cycles(recipe)
+
+    def with_fewer_bits(self, recipe: Recipe) -> Recipe:
+        """With as many 4-bit layers as the target leaves room for, where those could pay."""
+        if recipe.precision not in _FOUR_BITS or not self.passes(recipe):
+            return recipe
+        if not self._waits_for_weights(recipe):
+            return recipe
+        pinned = _pinned(self.calibration, self.fixed)
+        layers = (u for n, u in sensitivity.units(self.calibration).items() if n.op.weight_axes)
+        narrower = {
+            unit: _FOUR_BITS[recipe.overrides.get(unit, recipe.precision)]
+            for unit in layers
+            if unit not in pinned
+        }
+        best = narrowest = replace(recipe, gptq=True).changed(narrower)
+        if not self.passes(narrowest):
+            order = [u for u in sensitivity.by_harm(self.calibration, narrowest) if u in narrower]
+            counts = sorted(
+                {len(order) * step // _FOUR_BIT_STEPS for step in range(_FOUR_BIT_STEPS)}
+            )
+            chosen = ({unit: narrower[unit] for unit in order[:count]} for count in counts[1:])
+            mixes = [recipe, *map(replace(recipe, gptq=True).changed, chosen)]
+            best = mixes[
+                bisect.bisect_left(mixes, True, lo=1, key=lambda r: not self.passes(r)) - 1
+            ]
+        return min(recipe, best, key=self.cycles)
 
 
 def search(calibration: Calibration, fixed: Recipe, target: float) -> Recipe:
@@ -132,5 +178,5 @@ def search(calibration: Calibration, fixed: Recipe, target: float) -> Recipe:
     multiplies = any(n.op is ops.MatMul for p in calibration.partitions for n in p.graph.steps)
     ladder = ["8a8w", *["16a8w_kv8"] * multiplies, "16a8w", "fp16"]
     ladder = [name for name in ladder if is_supported(SCHEMES[name], searching.options.target)]
-    recipes = list({str(recipe): recipe for recipe in searching.candidates(ladder)}.values())
-    return recipes[0] if len(recipes) == 1 else min(recipes, key=searching.cycles)
+    best, *others = searching.candidates(ladder)
+    return searching.with_fewer_bits(min(best, *others, key=searching.cycles) if others else best)

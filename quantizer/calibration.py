@@ -50,6 +50,9 @@ class Calibration:
         self.integer_io = integer_io
         self._inputs = LayerInputs(with_covariance=thorough)
         self.encoder = Encoder(per_channel, len(plans) > 1, self._inputs)
+        self._fitted: set[Node] = set()
+        self.favourite: dict[str, dict[Partition, Graph]] = {}
+        """A search's best recipe, with the graphs that it has already had compiled."""
         self._applied: Recipe | None = None
         self._encodings: dict[Partition, dict[Tensor, Encoding]] = {}
         """As they were last chosen."""
@@ -143,6 +146,25 @@ class Calibration:
                 self._expected += [outputs] * (number < len(batches.for_prediction))
         self._expect(state)
 
+    def _prepare_gptq(self, recipe: Recipe) -> None:
+        """A second look at the data, for the layers that are to have 4 bits."""
+        for method, plan in self.plans.items():
+            scheme_of, batches = recipe.by_name(plan.program.graph.nodes), self.batches[method]
+            layers = (n for part in plan.partitions for n in part.graph.steps if n.op.weight_axes)
+            narrow = (n for n in layers if scheme_of(n.origin).weight_bits == 4)
+            wanted = self._inputs.lacking_covariance(n for n in narrow if n not in self._fitted)
+            self._fitted |= wanted
+
+            def step(node: Node, operands: list[torch.Tensor], wanted: Any = wanted) -> Any:
+                if node in wanted:
+                    self._inputs.observe_covariance(node, operands[0])
+                return evaluate(node, operands)
+
+            state: State = {}
+            samples = batches.with_blanks_filled(plan.survey) if wanted else ()
+            for sample in itertools.islice(samples, batches.held_out, None):
+                plan.execution.run(sample, lambda p, x: interpreter.run(p.graph, x, step), state)
+
     def _expect(self, state: State) -> None:
         """What a prediction is compared with."""
         if state:  # Prediction skips the other samples, so it finds other values in the buffers.
@@ -155,6 +177,8 @@ class Calibration:
     def encoded(
         self, recipe: Recipe, narrow_factors: bool = True, only: Container[Partition] | None = None
     ) -> dict[Partition, Graph]:
+        if recipe.gptq:
+            self._prepare_gptq(recipe)
         graphs = {}
         for plan in self.plans.values():
             scheme_of = recipe.by_name(plan.program.graph.nodes)
@@ -169,8 +193,9 @@ class Calibration:
     def apply(self, recipe: Recipe) -> None:
         is_same = recipe is self._applied and not self.integer_io
         stale = [part for part in self.partitions if not (is_same and part.encoded.nodes)]
+        ready, self.favourite = {} if self.integer_io else self.favourite, {}
         for part, graph in self.encoded(recipe, only=stale).items():
-            part.restart(graph)
+            part.restart(ready.get(str(recipe), {}).get(part, graph))
         for plan in self.plans.values() if self.integer_io else ():
             make_ends_integer(plan)
         self._applied = recipe

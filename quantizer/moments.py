@@ -1,13 +1,14 @@
 """What calibration learns of each layer's input, to round its weights by."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import torch
 import torch.nn.functional as F
 
 from hexport.backend.ir import Node, ops
 
-_WIDEST_COVARIANCE = 8192
+_WIDEST_COVARIANCE, _BAND = 8192, 256
 
 
 def _patches(node: Node, x: torch.Tensor) -> torch.Tensor | None:
@@ -41,7 +42,9 @@ class Moments:
     def observe_patches(self, patches: torch.Tensor) -> None:
         if self.products is None:
             self.products = torch.zeros(patches.shape[1], patches.shape[1])
-        self.products.addmm_(patches.T, patches)
+        for start in range(0, patches.shape[1], _BAND):  # It is symmetric, so half is enough.
+            band = slice(start, start + _BAND)
+            self.products[band, start:].addmm_(patches[:, band].T, patches[:, start:])
         self.patches += len(patches)
         self.patch_total = self.patch_total + patches.sum(0)
 
@@ -56,12 +59,13 @@ class Moments:
     def covariance(self) -> torch.Tensor | None:
         if self.products is None:
             return None
-        return self.products / self.patches - torch.outer(self.patch_mean, self.patch_mean)
+        products = self.products.triu() + self.products.triu(1).T
+        return products.div_(self.patches).addr_(self.patch_mean, self.patch_mean, alpha=-1)
 
 
 class LayerInputs:
     def __init__(self, with_covariance: bool) -> None:
-        self._with_covariance = with_covariance
+        self.with_covariance = with_covariance
         self._moments = defaultdict[object, Moments](Moments)
         self._observers: dict[object, Node] = {}
 
@@ -76,6 +80,14 @@ class LayerInputs:
     def observe(self, layer: Node, x: torch.Tensor) -> None:
         if self._observers.setdefault(self._key(layer), layer) is layer:
             self[layer].observe(x)
-            patches = _patches(layer, x) if self._with_covariance else None
-            if patches is not None and patches.shape[1] <= _WIDEST_COVARIANCE:
-                self[layer].observe_patches(patches)
+            if self.with_covariance:
+                self.observe_covariance(layer, x)
+
+    def observe_covariance(self, layer: Node, x: torch.Tensor) -> None:
+        patches = _patches(layer, x)
+        if patches is not None and patches.shape[1] <= _WIDEST_COVARIANCE:
+            self[layer].observe_patches(patches)
+
+    def lacking_covariance(self, layers: Iterable[Node]) -> set[Node]:
+        """Of layers that share their moments, only one."""
+        return {*{self._key(n): n for n in layers if not self[n].patches}.values()}

@@ -24,6 +24,8 @@ class Recipe:
     """Other precisions, by module path, module type or operator. The most particular one wins."""
     per_channel: bool = True
     """Whether each output channel of a layer has its own weight scale."""
+    gptq: bool = False
+    """Whether 4-bit weights are rounded as `thorough` rounds all."""
 
     def __post_init__(self) -> None:
         named = {selector_name(key): find_scheme(name).name for key, name in self.overrides.items()}
@@ -32,7 +34,7 @@ class Recipe:
 
     def changed(self, overrides: Mapping[Selector, str], per_channel: bool = True) -> "Recipe":
         per_channel = self.per_channel and per_channel
-        return Recipe(self.precision, {**self.overrides, **overrides}, per_channel)
+        return Recipe(self.precision, {**self.overrides, **overrides}, per_channel, self.gptq)
 
     @property
     def schemes(self) -> list[Scheme]:
@@ -48,6 +50,8 @@ class Recipe:
 
     def __str__(self) -> str:
         table = {"version": VERSION, **vars(self)}
+        if not self.gptq:
+            del table["gptq"]
         return f"# A hexport quantization recipe.\n{tomli_w.dumps(table)}"
 
     def save(self, path: files.PathLike) -> None:
@@ -63,6 +67,7 @@ class Recipe:
     @classmethod
     def _from_table(cls, table: dict[str, Any]) -> "Recipe":
         kinds = {"version": int, "precision": str, "per_channel": bool, "overrides": dict}
+        kinds["gptq"] = bool
         if not {"version", "precision"} <= table.keys():
             raise InvalidInputError("it needs a version and a precision.")
         if isinstance(table["version"], int) and table["version"] != VERSION:
@@ -75,7 +80,8 @@ class Recipe:
             if not isinstance(value, kinds[key]):
                 raise InvalidInputError(f"{key} must be a {kinds[key].__name__}, not {value!r}.")
         overrides = dict(_dotted(table.get("overrides", {})))
-        return cls(table["precision"], overrides, table.get("per_channel", True))
+        switches = table.get("per_channel", True), table.get("gptq", False)
+        return cls(table["precision"], overrides, *switches)
 
 
 def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

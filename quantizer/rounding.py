@@ -55,25 +55,26 @@ def choose_encoding(
 def round_with_feedback(
     matrix: torch.Tensor, encoding: AnyEncoding, covariance: torch.Tensor
 ) -> torch.Tensor:
-    """GPTQ (Frantar et al., 2022): the inputs still to be rounded make up for each error."""
-    order = covariance.diagonal().argsort(descending=True)
-    hessian = covariance[order][:, order]
+    """GPTQ (Frantar et al., 2022): the inputs still to be rounded make up for each error.
+
+    In the form of Chee et al. (2023), which gives the same and needs no inverse.
+    """
+    rising = covariance.diagonal().argsort()
+    order, hessian = rising.flip(0), covariance.index_select(0, rising).index_select(1, rising)
     hessian.diagonal().add_(_DAMPING * hessian.diagonal().mean() + 1e-12)
-    # The upper Cholesky factor of the inverse, from one factorization of the reversed matrix.
-    factor, failed = torch.linalg.cholesky_ex(hessian.flip(0, 1))
+    factor, failed = torch.linalg.cholesky_ex(hessian)
     if failed:
         return matrix
-    upper = torch.linalg.solve_triangular(factor.flip(0, 1), torch.eye(len(order)), upper=True)
-    spread = (upper / upper.diagonal()[:, None]).contiguous()
-    columns, steps = matrix.T[order].contiguous(), weights.steps_of(encoding, matrix.shape).T[order]
-    low, high = encoding.limits
+    spread = (factor / factor.diagonal()).flip(0, 1).contiguous()
+    exact, steps = matrix.T[order].contiguous(), weights.steps_of(encoding, matrix.shape).T[order]
+    columns, (low, high) = exact.clone(), encoding.limits
     for start in range(0, len(order), _COLUMNS_AT_ONCE):
         end = min(start + _COLUMNS_AT_ONCE, len(order))
         errors = torch.empty(end - start, len(matrix))
-        for index in range(start, end):
-            done = index - start
-            column = columns[index] - errors[:done].T @ spread[start:index, index]
-            columns[index] = (column / steps[index]).round_().clamp_(low, high).mul_(steps[index])
-            errors[done] = column - columns[index]
-        columns[end:].addmm_(spread[start:end, end:].T, errors, alpha=-1)
+        for done, index in enumerate(range(start, end)):
+            column, step = columns[index], steps[index]
+            column.addmv_(errors[:done].T, spread[start:index, index])
+            column.div_(step).round_().clamp_(low, high).mul_(step)
+            torch.sub(exact[index], column, out=errors[done])
+        columns[end:].addmm_(spread[start:end, end:].T, errors)
     return columns[order.argsort()].T

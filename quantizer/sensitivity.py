@@ -91,3 +91,13 @@ def worst_layers(calibration: Calibration, recipe: Recipe, count: int = 4) -> st
     worst = heapq.nlargest(count, shares, key=shares.__getitem__)
     named = [f"{name!r} ({shares[name] / total:.0%})" for name in worst]
     return ", ".join(named) or "no single layer"
+
+
+def by_harm(calibration: Calibration, narrow: Recipe) -> list[str]:
+    """The units that have weights, in the order of the error that each adds for their number."""
+    noise, unit = measure(calibration, narrow), units(calibration)
+    harm, sizes = defaultdict[str, float](float), defaultdict[str, int](int)
+    for node in (node for node in noise.weights if node in unit):
+        harm[unit[node]] += noise.weights[node]
+        sizes[unit[node]] += node.inputs[1].size
+    return sorted(harm, key=lambda name: harm[name] / sizes[name])

@@ -5,6 +5,7 @@ whole block however little of it is filled.
 """
 
 import math
+from collections.abc import Sequence
 
 from hexport.backend.ir import Node, Shape, Tensor
 
@@ -14,7 +15,7 @@ WIDEST_FAST_KERNEL = 8
 _PRODUCTS_A_CYCLE = {8: 16384, 16: 8192, 0: 2048}
 """By the bits of the activations, which are 0 in fp16."""
 _WEIGHT_BYTES_A_CYCLE, _VECTOR_BYTES_A_CYCLE, _COPIED_BYTES_A_CYCLE = 30, 32, 20
-_COPY_OVERHEAD = 2000
+_COPY_OVERHEAD, _FASTEST_VECTOR_BYTES = 2000, 128
 _SLOW_KERNEL = 5
 
 
@@ -48,13 +49,30 @@ def reshaping(before: Shape, after: Shape, bits: int) -> float:
     return 0 if before == after else _COPY_OVERHEAD + copied / _COPIED_BYTES_A_CYCLE
 
 
+def streaming(weight_bytes: float) -> float:
+    return weight_bytes / _WEIGHT_BYTES_A_CYCLE
+
+
+def limits(nodes: Sequence[Node]) -> dict[str, float]:
+    """The cycles that each of HTP's units needs for finished nodes, if no block had room left."""
+    constants = {n.inputs[1] for n in nodes if n.op.weight_axes and n.inputs[1].is_constant}
+    streamed = sum(t.size * (t.encoding.bits / 8 if t.encoding else 2) for t in constants)
+    computing = (n for n in nodes if not n.op.rearranges and not n.multiplications)
+    touched = (max(t.size * t.dtype.itemsize for t in (*n.computed, n.output)) for n in computing)
+    return {
+        "multiplying": sum(n.multiplications / _PRODUCTS_A_CYCLE[bits_of(n)] for n in nodes),
+        "weights": streaming(streamed),
+        "vectors": sum(touched) / _FASTEST_VECTOR_BYTES,
+    }
+
+
 def convolution(kernel: Shape, result: Shape, bits: int, is_dilated: bool = False) -> float:
     height, width, inputs, _ = kernel
     products = _in_blocks(result, bits) * height * width * _rounded_up(inputs, BLOCK_DEPTH)
     cycles = max(products / _PRODUCTS_A_CYCLE[bits], vector_work(result, bits) / 2)
     cycles *= _SLOW_KERNEL if width > WIDEST_FAST_KERNEL and bits != 16 else 1
     cycles += 6 * vector_work(result, bits) if is_dilated and not bits else 0
-    return cycles + math.prod(kernel) * (1 if bits else 2) / _WEIGHT_BYTES_A_CYCLE
+    return cycles + streaming(math.prod(kernel) * (1 if bits else 2))
 
 
 def is_in_blocks(weight: Tensor) -> bool:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from hexport.backend.compile.stored_types import Validator
 from hexport.backend.formats.specs import Options
@@ -16,6 +17,8 @@ from hexport.backend.socs import ESTIMATED_SOCS, Soc, find_soc
 
 _LARGEST_SENT_TO_VALIDATE = 64
 _PATIENCE_SECONDS = 3600  # The emulator takes a minute for ten billion multiplications.
+_estimated = WeakKeyDictionary[Graph, tuple[Hashable, Compiled]]()
+"""What a search has compiled, in case it is the one chosen."""
 
 
 def signature(node: Node) -> Hashable:
@@ -89,6 +92,10 @@ def has_fp16(soc: Soc) -> bool:
 
 
 def compile_graphs(graphs: Mapping[str, Graph], options: Options) -> Compiled:
+    if [*graphs] == ["forward"] and graphs["forward"] in _estimated:
+        chip, compiled = _estimated.pop(graphs["forward"])
+        if chip == (options.target, options.dlbc):
+            return compiled
     libc.malloc_trim(0)  # Deriving weights leaves holes in the heap.
     work = sum(len(graph.nodes) / 5 + graph.weight_bytes / 1e6 for graph in graphs.values())
     bare = {name: graph.copy() for name, graph in graphs.items()}
@@ -114,7 +121,10 @@ def estimating_soc(soc: Soc) -> Soc:
     return replace(nearest, vtcm_mb=min(nearest.vtcm_mb, soc.vtcm_mb))
 
 
-def estimate(finished: Graph, options: Options) -> Estimate | None:
+def estimate(finished: Graph, options: Options, keep: bool = False) -> Estimate | None:
     """None if the compiler gives none. Raises QnnError if that chip cannot take the graph."""
     nearest = replace(options, soc=estimating_soc(options.target), vtcm_mb=None, hvx_threads=None)
-    return compile_graphs({"forward": finished}, nearest).estimates.get("forward")
+    compiled = compile_graphs({"forward": finished}, nearest)
+    if keep and nearest.target == options.target:
+        _estimated[finished] = (nearest.target, options.dlbc), compiled
+    return compiled.estimates.get("forward")

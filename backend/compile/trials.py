@@ -1,9 +1,11 @@
 """Finishes a graph, and lets the compiler's estimate choose among the forms that it can have."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from hexport.backend import passes
 from hexport.backend.compile import process, stored_types
@@ -21,6 +23,9 @@ Cost = tuple[float, float]
 _TILE_HEIGHTS = 8, 16, 32
 _NEIGHBOURS = 2
 """How many steps around a rewrite are tried with it, since the compiler merges neighbours."""
+_SAMPLE, _CLEAR_WIN = 12, 0.75
+"""A pass that brings so many operators in a row to this share of their cycles is tried no more."""
+_costed = WeakKeyDictionary[Graph, tuple[Options, Choices, Graph]]()
 
 
 def without(choices: Choices, *names: str) -> Choices:
@@ -40,14 +45,17 @@ def finish(graph: Graph, options: Options, choices: Choices) -> Graph:
 
 def _cost_of(finished: Graph, options: Options) -> Cost:
     try:
-        found = None if finished.refusals else process.estimate(finished, options)
+        found = None if finished.refusals else process.estimate(finished, options, keep=True)
     except QnnError:
         found = None
     return (found.uncosted_ops, found.cycles) if found else (math.inf, math.inf)
 
 
 def cost(graph: Graph, options: Options, choices: Choices) -> Cost:
-    return _cost_of(finish(graph, options, replace(choices, printing=False)), options)
+    """While the graph lives, its finished form and its binary are kept for `judged`."""
+    finished = judged(graph, options, choices)
+    _costed[graph] = options, choices, finished
+    return _cost_of(finished, options)
 
 
 def _around(graph: Graph, origins: set[str]) -> set[str]:
@@ -61,32 +69,35 @@ def _around(graph: Graph, origins: set[str]) -> set[str]:
 
 
 def _excerpt(finished: Graph, origins: set[str]) -> Graph:
-    """The nodes that these PyTorch operators became, as a graph of their own."""
+    """The nodes that these PyTorch operators became."""
     inside = [node for node in finished.nodes if node.origin in origins]
-    if finished.refusals or len(inside) == len(finished.nodes):
-        return finished
-    made = dict.fromkeys(tensor for node in inside for tensor in node.outputs)
-    needed = {t for node in finished.nodes if node.origin not in origins for t in node.inputs}
-    inputs = dict.fromkeys(t for node in inside for t in node.computed if t not in made)
-    part = Graph([*inputs], [t for t in made if t.name or t in needed], inside).copy()
-    for kind, ends in ("input", part.inputs), ("output", part.outputs):
-        for index, tensor in enumerate(ends):
-            tensor.name = f"{kind}_{index}"
-    return part
+    is_whole = finished.refusals or len(inside) == len(finished.nodes)
+    return finished if is_whole else finished.excerpt(inside, finished.consumers())
+
+
+def _tests(graph: Graph, changed: set[str]) -> Iterator[tuple[set[str], float]]:
+    """Parts of the graph, each with the share of its cycles that a pass must get under."""
+    order = [*dict.fromkeys(node.origin for node in graph.steps if node.origin in changed)]
+    if len(order) > 2 * _SAMPLE:
+        yield _around(graph, set(order[len(order) // 2 :][:_SAMPLE])), _CLEAR_WIN
+    yield _around(graph, changed), 1
 
 
 def judged(graph: Graph, options: Options, choices: Choices) -> Graph:
     """Finished, with each pass that is on trial only if it makes its part of the graph cheaper."""
+    if (kept := _costed.pop(graph, None)) and kept[:2] == (options, choices):
+        return kept[2]
     best, quiet = finish(graph, options, choices), replace(choices, printing=False)
-    known: dict[Graph, Cost] = {}
+    cost_of = functools.cache(functools.partial(_cost_of, options=options))
     for name in reversed(passes.ON_TRIAL):
         if name not in best.on_trial:
             continue
         plain = finish(graph, options, without(quiet, name))
-        origins = _around(graph, best.on_trial[name])
-        other, own = parts = _excerpt(plain, origins), _excerpt(best, origins)
-        known |= {part: _cost_of(part, options) for part in parts if part not in known}
-        if known[other] <= known[own]:
+        for origins, margin in _tests(graph, best.on_trial[name]):
+            other, own = (cost_of(_excerpt(form, origins)) for form in (plain, best))
+            if own < (other[0], other[1] * margin):
+                break
+        else:
             best, quiet = plain, without(quiet, name)
     return best
 
@@ -106,7 +117,6 @@ def _alternatives(graph: Graph, choices: Choices) -> Iterator[Choices]:
 def tuned(graph: Graph, options: Options, choices: Choices) -> Graph:
     """The cheapest of many forms, each compiled whole."""
     quiet = replace(choices, printing=False)
-    best = min(
-        _alternatives(graph, quiet), key=lambda c: _cost_of(judged(graph, options, c), options)
-    )
-    return judged(graph, options, replace(best, printing=choices.printing))
+    forms = ((each, judged(graph, options, each)) for each in _alternatives(graph, quiet))
+    chosen, best = min(forms, key=lambda pair: _cost_of(pair[1], options))
+    return judged(graph, options, replace(chosen, printing=True)) if choices.printing else best

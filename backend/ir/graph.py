@@ -6,7 +6,7 @@ that they are to be stored in. `stored_types.assign` then gives every tensor its
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -189,6 +189,17 @@ class Graph:
             return Node(node.op, *ends, dict(node.params), node.origin, node.needs_float, steps)
 
         return Graph(mapped(self.inputs), mapped(self.outputs), list(map(twin, self.nodes)))
+
+    def excerpt(self, nodes: list[Node], consumers: Mapping[Tensor, list[Node]]) -> "Graph":
+        """A copy of some of its nodes, as a graph of their own."""
+        inside, made = set(nodes), dict.fromkeys(t for node in nodes for t in node.outputs)
+        inputs = dict.fromkeys(t for node in nodes for t in node.computed if t not in made)
+        outputs = [t for t in made if t.name or not inside.issuperset(consumers.get(t, ()))]
+        part = Graph([*inputs], outputs, nodes).copy()
+        for kind, ends in ("input", part.inputs), ("output", part.outputs):
+            for index, tensor in enumerate(ends):
+                tensor.name = f"{kind}_{index}"
+        return part
 
     def __str__(self) -> str:
         numbers = {tensor: number for number, tensor in enumerate(self.tensors())}

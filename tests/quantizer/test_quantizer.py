@@ -154,10 +154,32 @@ def test_auto_finds_a_mix_that_a_recipe_repeats(tmp_path):
     model = nn.Sequential(*wide, *with_an_outlier())
     found = hexport.lower(model, X, SOC, "auto", [X])
     assert found.verify() >= 20
-    assert "8a8w" in found.report.partitions[0].precisions, found.report
+    assert {"8a8w", "8a4w"} & found.report.partitions[0].precisions.keys(), found.report
     found.recipe.save(tmp_path / "mix.toml")
     again = hexport.lower(model, X, SOC, tmp_path / "mix.toml", [X])
     assert again.report.partitions[0].precisions == found.report.partitions[0].precisions
+
+
+def test_auto_spends_what_accuracy_is_left_on_4_bit_weights(tmp_path):
+    model = nn.Sequential(nn.Linear(64, 2048), nn.ReLU(), nn.Linear(2048, 1024))
+    mixing = r(8, 64)
+    x, *batches = [(r(32, 8) @ mixing,) for _ in range(9)]
+    found, plain = (hexport.lower(model, x, SOC, name, batches) for name in ("auto", "8a8w"))
+    assert "8a4w" in found.recipe.overrides.values() and found.verify() >= 20
+    assert found.report.cycles < 0.8 * plain.report.cycles
+    found.recipe.save(tmp_path / "mix.toml")
+    again = hexport.lower(model, x, SOC, tmp_path / "mix.toml", batches)
+    assert again.verify() == pytest.approx(found.verify(), abs=0.1)
+
+
+@pytest.mark.parametrize("precision", ["8a4w", "16a4w", "8a8w"])
+@pytest.mark.filterwarnings("error:.*run in fp16")
+def test_a_dead_channel_keeps_its_bias(precision):
+    model, x = nn.Sequential(nn.Conv2d(32, 32, 1), nn.Conv2d(32, 32, 1)), r(1, 32, 8, 8)
+    with torch.no_grad():
+        model[0].weight[::2] *= 1e-9
+        model[0].bias[::2] = r(16) * 3
+    check(model, (x,), precision, db=18)
 
 
 def test_thorough_rounding_helps_on_correlated_inputs():

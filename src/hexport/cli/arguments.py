@@ -113,6 +113,7 @@ def parser() -> argparse.ArgumentParser:
     add("--no-verify", dest="verify", action="store_false", help="skip the check on the emulator")
     add("--strict", action="store_true", help="fail if anything would run on the CPU")
     add("--tune", action="store_true", help="compile alternatives, and keep the fastest")
+    add("--cycles", action="store_true", help="estimate cycles for a large file, and by layer")
     add("--integer-io", action="store_true", help="take and give quantized integers")
     add("--cpu-copy", action="store_true", help="carry a CPU version too")
     add("--bundle", metavar="FILE", help="also write a test bundle")

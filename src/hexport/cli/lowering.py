@@ -17,6 +17,7 @@ from hexport.backend.socs import find_soc
 from hexport.cli import datafiles, model_sources
 from hexport.cli.outcome import Outcome
 from hexport.lowering.capture import Inputs
+from hexport.report.summary import Report
 from hexport.runtime.tensors import type_name
 
 
@@ -95,8 +96,16 @@ def lower(arguments: Namespace) -> Outcome:
             lowered,
             hexport.compare(source.model, **settings) if arguments.verify else None,
         )
-    report = lowered.report
-    return Outcome(f"{report}\nWrote {output}", report.to_dict() | {"output": output})
+    return _outcome(arguments, lowered.report, output)
+
+
+def _outcome(arguments: Namespace, report: Report, output: str) -> Outcome:
+    if not (arguments.cycles or arguments.json or arguments.html) and report.forgo_slow_estimates():
+        return Outcome(f"{report}\nWrote {output}. --cycles compiles again for an estimate.", None)
+    text, data = str(report), report.to_dict() | {"output": output}
+    if arguments.cycles:
+        text, data["layers"] = f"{text}\n{report.layer_table()}", list(map(asdict, report.layers))
+    return Outcome(f"{text}\nWrote {output}", data)
 
 
 def compare(arguments: Namespace) -> Outcome:

@@ -6,7 +6,6 @@ layers go to 4 bits in the order of the error that each adds for the weights tha
 
 import bisect
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -24,15 +23,6 @@ _STEPS = 16
 """The search moves in such shares of the layers."""
 
 
-def _by_harm(teacher: Calibration, narrow: Recipe) -> list[str]:
-    noise, units = sensitivity.measure(teacher, narrow), sensitivity.units(teacher)
-    harm, sizes = defaultdict[str, float](float), defaultdict[str, int](int)
-    for node in (node for node in noise.weights if node in units):
-        harm[units[node]] += noise.weights[node]
-        sizes[units[node]] += node.inputs[1].size
-    return sorted(harm, key=lambda unit: harm[unit] / sizes[unit])
-
-
 def search(
     teacher: Calibration, fixed: Recipe, score: Scorer, text: Sequence[Passage], most: float | None
 ) -> Recipe:
@@ -48,9 +38,8 @@ def search(
             break
     if best.precision == FP16.name:
         return best
-    units = [
-        u for u in _by_harm(teacher, replace(fixed, precision="16a4w")) if u not in fixed.overrides
-    ]
+    ranked = sensitivity.by_harm(teacher, replace(fixed, precision="16a4w"))
+    units = [unit for unit in ranked if unit not in fixed.overrides]
     step = -(-len(units) // _STEPS)
     for narrow in (name for name in _FOUR_BITS if is_supported(SCHEMES[name], soc)):
         left = [unit for unit in units if unit not in best.overrides]

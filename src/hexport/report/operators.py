@@ -23,6 +23,10 @@ class Operator:
     inputs: Sequence[str]
     reason: str
 
+    @property
+    def short_name(self) -> str:
+        return self.operator.removeprefix("aten.").removesuffix(".default")
+
 
 def _precision(node: Node) -> str:
     tensors = [*node.outputs, *node.inputs]

@@ -6,6 +6,7 @@ from html import escape
 from importlib import resources
 from string import Template
 
+from hexport.report import layers
 from hexport.report.comparison import Comparison
 from hexport.report.operators import Operator
 
@@ -29,7 +30,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 def _label(operator: Operator) -> str:
     number = operator.partition
     place = "CPU" if number is None else f"NPU #{number} {operator.precision}"
-    return f"{place:<16} {operator.operator.removeprefix('aten.').removesuffix('.default'):<30}"
+    return f"{place:<16} {operator.short_name:<30}"
 
 
 def _graph(operators: Sequence[Operator]) -> str:
@@ -93,6 +94,7 @@ def render(
     delegates: Iterable[Sequence[object]],
     notes: Iterable[str],
     operators: Sequence[Operator],
+    cycles: Iterable[layers.LayerCycles],
     comparison: Comparison | None,
 ) -> str:
     rows = "".join(f"<tr><th>{k}</th><td>{escape(text)}</td></tr>" for k, text in summary.items())
@@ -103,6 +105,8 @@ def render(
         "Delegates": _table(("#", "Method", "Operators", "Size", "Cycles (estimated)"), delegates),
         "On the CPU": _table(headings, on_cpu) if on_cpu else "<p>Nothing.</p>",
         "Notes": "".join(f"<p>{escape(note)}</p>" for note in notes) or "<p>None.</p>",
+        "Cycles by layer": f"<p>{escape(layers.METHOD)}</p>"
+        f'<div class="graph">{_table(layers.HEADINGS, layers.rows(cycles))}</div>',
         "Accuracy by layer": _plot(comparison) if comparison else unmeasured,
         "Graph": _graph(operators),
     }

@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from hexport.backend.compile import process
+from hexport.backend.compile.shares import Share, shares
 from hexport.backend.errors import QnnError
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir.graph import Graph
@@ -18,7 +19,10 @@ from hexport.quantizer.recipe import Recipe
 from hexport.report import page
 from hexport.report.comparison import Comparison
 from hexport.report.language import LanguageFigures
+from hexport.report.layers import LayerCycles, table
 from hexport.report.operators import Operator, operators_of
+
+_QUICK_TO_COMPILE = 2**23
 
 
 @dataclass
@@ -50,6 +54,10 @@ class PartitionReport:
             warnings.warn(f"There is no estimate of cycles. {error}", stacklevel=2)
             return None
 
+    def shares(self) -> list[Share]:
+        known = self.estimate
+        return list(shares(self._graph, known.cycles, self._options)) if known else []
+
 
 @dataclass
 class Report:
@@ -71,6 +79,14 @@ class Report:
     @property
     def estimated_on(self) -> str:
         return process.estimating_soc(self.soc).name
+
+    def forgo_slow_estimates(self) -> bool:
+        """Whether any would have meant compiling a large graph again. Then there are none."""
+        unknown = [part for part in self.partitions if not part._known]
+        is_slow = sum(part.context_bytes for part in unknown) > _QUICK_TO_COMPILE
+        for part in unknown if is_slow else ():
+            part.estimate = None
+        return is_slow
 
     def _total(self, name: str, method: str | None = None) -> int | None:
         estimates = [part.estimate for part in self.partitions if method in (None, part.method)]
@@ -97,6 +113,16 @@ class Report:
     def uncosted_ops(self) -> int | None:
         """The compiler's own operators that the estimate leaves out."""
         return self._total("uncosted_ops")
+
+    @functools.cached_property
+    def layers(self) -> list[LayerCycles]:
+        """Estimated cycles for each layer, in running order. Each kind of layer is compiled."""
+        known = {(each.method, each.node): each for each in self.operators}
+        found = ((part.method, share) for part in self.partitions for share in part.shares())
+        return [LayerCycles.of(method, share, known) for method, share in found]
+
+    def layer_table(self) -> str:
+        return table(self.layers)
 
     def to_dict(self) -> dict[str, Any]:
         plain = "precision qnn_version size_bytes cycles estimated_on traffic_bytes uncosted_ops"
@@ -155,7 +181,9 @@ class Report:
             (number, part.method, part.mix, megabytes(part.context_bytes), part.cycles)
             for number, part in enumerate(self.partitions)
         ]
-        return page.render(self.summary(), delegates, self.notes, self.operators, comparison)
+        return page.render(
+            self.summary(), delegates, self.notes, self.operators, self.layers, comparison
+        )
 
     def __str__(self) -> str:
         lines = [f"{label:<9} {text}" for label, text in self.summary().items()]
