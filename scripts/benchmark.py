@@ -2,7 +2,7 @@
 
     python scripts/benchmark.py                          the benchmark set, beside the incumbent
     python scripts/benchmark.py minilm:16a8w --sides hexport route incumbent onnxruntime
-    python scripts/benchmark.py --set unseen --no-accuracy
+    python scripts/benchmark.py --set wide --no-accuracy           or unseen, or zoo
 
 Cycles are the compiler's estimate. docs/benchmarks.md has the method.
 """
@@ -10,6 +10,7 @@ Cycles are the compiler's estimate. docs/benchmarks.md has the method.
 import argparse
 import contextlib
 import json
+import multiprocessing
 import os
 import statistics
 import subprocess
@@ -25,6 +26,7 @@ import psutil
 from tabulate import tabulate
 
 from hexport.backend.qnn.library import library_folder
+from hexport.test_models import ZOO
 
 SETS = {
     "main": "resnet50:8a8w resnet50:fp16 minilm-prepared:8a8w minilm-prepared:16a8w "
@@ -35,7 +37,9 @@ SETS = {
     "unseen": "mobilenetv2:8a8w mobilenetv2:fp16 convnext:8a8w convnext:fp16 whisper:fp16 "
     "distilgpt2:16a8w distilgpt2:fp16 minilm-37:16a8w minilm-384:16a8w minilm-x4:16a8w "
     "resnet50-160:8a8w resnet50-x4:8a8w dinov2-154:16a8w",
+    "zoo": " ".join(f"{name}:{scheme}" for name in ZOO for scheme in ("fp16", "8a8w")),
 }
+PATIENCE_SECONDS = 1800
 
 
 @contextlib.contextmanager
@@ -82,15 +86,26 @@ def quality(work: Any, data: bytes) -> dict[str, Any]:
     return {"db": sqnr(expected, actual), "task": judged}
 
 
-def measure(side: str, case: str, accuracy: bool) -> dict[str, Any]:
+def unavoidable_seconds(work: Any, scheme: str) -> float:
+    """Export, and running the model on the calibration data. PyTorch is warm by now."""
+    import torch
+
+    start = time.process_time()
+    torch.export.export(work.model, work.calibration[0])
+    with torch.no_grad():
+        for batch in work.calibration * (scheme != "fp16"):
+            work.model(*batch)
+    return time.process_time() - start
+
+
+def measure(lower: Any, case: str, accuracy: bool) -> dict[str, Any]:
     """Runs in a process of its own, with the meter in front of QNN."""
-    from back_ends import SIDES
     from workloads import WORKLOADS
 
     from hexport.runtime import pte
 
     name, scheme = case.split(":")
-    lower, work = SIDES[side](), WORKLOADS[name]()
+    work = WORKLOADS[name]()
     with watched() as figures:
         data = lower(work, scheme)
     graphs = [
@@ -101,13 +116,14 @@ def measure(side: str, case: str, accuracy: bool) -> dict[str, Any]:
     if pte.is_pte(data):
         method = pte.read(data)["forward"]
         delegates = sum(delegate.backend == "QnnBackend" for delegate in method.delegates)
-        graphs = graphs[-delegates:]
+        graphs = graphs[len(graphs) - delegates :]
         result |= {
             "delegates": delegates,
             "on_cpu": len(method.kernels) + len(method.delegates) - delegates,
         }
         result |= quality(work, data) if accuracy else {}
     return result | {
+        "floor": unavoidable_seconds(work, scheme) + sum(graph["seconds"] for graph in graphs),
         "cycles": sum(graph.get("cycles", 0) for graph in graphs),
         "uncosted": sum(graph.get("ops_without_cost", 0) for graph in graphs),
     }
@@ -132,23 +148,38 @@ def metered(folder: Path) -> dict[str, str]:
     }
 
 
-def run_apart(side: str, case: str, accuracy: bool, environment: dict[str, str]) -> dict[str, Any]:
-    log = Path(environment["QNN_METER_LOG"])
-    answer = log.with_name("answer.json")
-    for stale in (log, answer):
-        stale.unlink(missing_ok=True)
-    command = [sys.executable, __file__, case, "--sides", side, "--answer", str(answer)]
-    done = subprocess.run(
-        command + ([] if accuracy else ["--no-accuracy"]),
-        env=environment,
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
-    )
-    if answer.exists():
-        return json.loads(answer.read_text())
-    return {"task": f"failed: {(done.stderr.strip().splitlines() or ['crashed'])[-1][:160]}"}
+def measure_each(side: str, cases: list[str], accuracy: bool, answers: Path) -> None:
+    """Imports once, and forks for each case, so that none warms anything up for the next."""
+    from back_ends import SIDES
+
+    def answer(case: str) -> None:
+        Path(os.environ["QNN_METER_LOG"]).write_text("")
+        try:
+            figures = measure(lower, case, accuracy)
+        except Exception as error:
+            figures = {"task": f"failed: {error!r:.160}"}
+        (answers / case).write_text(json.dumps(figures))
+
+    lower = SIDES[side]()
+    for case in cases:
+        (answers / case).write_text('{"task": "failed: crashed"}')
+        child = multiprocessing.get_context("fork").Process(target=answer, args=[case])
+        child.start()
+        child.join(PATIENCE_SECONDS)
+        child.kill()
+        print(case, side, (answers / case).read_text(), flush=True, file=sys.stderr)
+
+
+def run_apart(side: str, cases: list[str], accuracy: bool, folder: Path) -> list[dict[str, Any]]:
+    command = [sys.executable, __file__, *cases, "--sides", side, "--answers", str(folder)]
+    command += [] if accuracy else ["--no-accuracy"]
+    subprocess.run(command, env=metered(folder), stdout=subprocess.DEVNULL, check=True)
+    return [{"case": c, "side": side} | json.loads((folder / c).read_text()) for c in cases]
+
+
+def _is_comparable(theirs: dict[str, Any], ours: dict[str, Any]) -> bool:
+    """One operator more on the CPU is a little."""
+    return bool(theirs["cycles"]) and theirs.get("on_cpu", 0) <= ours.get("on_cpu", 0) + 1
 
 
 def print_table(rows: list[dict[str, Any]]) -> None:
@@ -161,6 +192,7 @@ def print_table(rows: list[dict[str, Any]]) -> None:
         "on_cpu": "CPU ops",
         "seconds": "s",
         "cpu_seconds": "CPU s",
+        "floor": "floor s",
         "peak_mb": "peak MB",
         "db": "dB",
         "task": "",
@@ -174,6 +206,9 @@ def print_table(rows: list[dict[str, Any]]) -> None:
             for r in rows
             if r["side"] == side and r.get("cycles") and r["case"] in theirs
         ]
+        if apart := [a["case"] for a, b in pairs if not _is_comparable(a, b)]:
+            print(f"\nLeft out, as the incumbent leaves more to the CPU: {', '.join(apart)}")
+        pairs = [pair for pair in pairs if _is_comparable(*pair)]
         ratios = [
             f"{key} {statistics.geometric_mean(a[key] / b[key] for a, b in pairs):.2f}x"
             for key in ("cycles", "seconds", "cpu_seconds", "peak_mb")
@@ -181,6 +216,10 @@ def print_table(rows: list[dict[str, Any]]) -> None:
         ]
         if ratios:
             print(f"\nincumbent / {side}, geometric mean: {', '.join(ratios)}")
+            gains = {a["case"]: a["cycles"] / b["cycles"] for a, b in pairs}
+            slower = [f"{case} ({gain:.2f}x)" for case, gain in gains.items() if gain < 1 / 1.02]
+            print(f"median of cycles: {statistics.median(gains.values()):.2f}x")
+            print(f"over 2% more cycles than the incumbent: {', '.join(slower) or 'none'}")
 
 
 def main() -> None:
@@ -193,22 +232,17 @@ def main() -> None:
     parser.add_argument(
         "--no-accuracy", dest="accuracy", action="store_false", help="skip the emulator"
     )
-    parser.add_argument("--answer", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--answers", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.answer:
-        figures = measure(arguments.sides[0], arguments.cases[0], arguments.accuracy)
-        arguments.answer.write_text(json.dumps(figures))
+    cases = arguments.cases or SETS[arguments.set].split()
+    if arguments.answers:
+        measure_each(arguments.sides[0], cases, arguments.accuracy, arguments.answers)
         return
     rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        environment = metered(Path(folder))
-        for case in arguments.cases or SETS[arguments.set].split():
-            for side in arguments.sides:
-                rows.append(
-                    {"case": case, "side": side}
-                    | run_apart(side, case, arguments.accuracy, environment)
-                )
-                print(json.dumps(rows[-1]), file=sys.stderr)
+    for side in arguments.sides:
+        with tempfile.TemporaryDirectory() as folder:
+            rows += run_apart(side, cases, arguments.accuracy, Path(folder))
+    rows.sort(key=lambda row: cases.index(row["case"]))
     print_table(rows)
 
 

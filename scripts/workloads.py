@@ -19,6 +19,8 @@ import transformers
 import wide_models
 from sklearn.datasets import load_sample_image
 
+from hexport.test_models import ZOO
+
 CALIBRATION_BATCHES = 16
 HELD_OUT = 2
 Batch = tuple[torch.Tensor, ...]
@@ -176,6 +178,10 @@ def _vocoder() -> Any:
     return torch.nn.Sequential(model)
 
 
+def _from_the_zoo(name: str) -> Workload:
+    return Workload(ZOO[name].build(), ZOO[name].calibration(), [], "embed")
+
+
 _RESNET = partial(_vision, partial(_classifier, "microsoft/resnet-50"), "classify")
 _DINO = partial(
     _vision, partial(transformers.AutoModel.from_pretrained, "facebook/dinov2-small"), "embed"
@@ -219,3 +225,4 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "speech-convolutions": partial(_on_noise, wide_models.speech_convolutions, 1, 64, 1000),
     "mobilevit": _stock("MobileViTForImageClassification", 1, 3, 256, 256, num_labels=1000),
 }  # fmt: skip
+WORKLOADS |= {name: partial(_from_the_zoo, name) for name in ZOO}
