@@ -149,7 +149,7 @@ class _Search:
         """With as many 4-bit layers as the target leaves room for, where those could pay."""
         if recipe.precision not in _FOUR_BITS or not self.passes(recipe):
             return recipe
-        if not self._waits_for_weights(recipe):
+        if self.target == -math.inf or not self._waits_for_weights(recipe):
             return recipe
         pinned = _pinned(self.calibration, self.fixed)
         layers = (u for n, u in sensitivity.units(self.calibration).items() if n.op.weight_axes)

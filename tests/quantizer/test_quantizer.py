@@ -167,6 +167,7 @@ def test_auto_spends_what_accuracy_is_left_on_4_bit_weights(tmp_path):
     found, plain = (hexport.lower(model, x, SOC, name, batches) for name in ("auto", "8a8w"))
     assert "8a4w" in found.recipe.overrides.values() and found.verify() >= 20
     assert found.report.cycles < 0.8 * plain.report.cycles
+    assert not hexport.lower(model, x, SOC, "auto", batches, min_sqnr=None).recipe.overrides
     found.recipe.save(tmp_path / "mix.toml")
     again = hexport.lower(model, x, SOC, tmp_path / "mix.toml", batches)
     assert again.verify() == pytest.approx(found.verify(), abs=0.1)

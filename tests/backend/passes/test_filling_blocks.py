@@ -283,14 +283,16 @@ def test_a_first_layer_needs_no_transpose(taps, stride, size, precision, db):
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "db"), [("fp16", 40), ("16a8w", 35), ("8a8w", 25)])
 @pytest.mark.filterwarnings("error:.*(rewrites for speed|run in fp16)")
-def test_a_whole_detector(precision, db):
-    check(Detector(256).eval(), (r(1, 3, 256, 256),), precision, db=db)
+@pytest.mark.parametrize("route", ["lower", "transform_and_lower"])
+def test_a_whole_detector(route, precision, db):
+    check(Detector(256).eval(), (r(1, 3, 256, 256),), precision, route, db)
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU])
-def test_a_wide_recurrent_layer(kind):
+@pytest.mark.parametrize(("precision", "db"), [("fp16", 50), ("16a8w", 30)])
+def test_a_wide_recurrent_layer(precision, db, kind):
     model = Function(lambda f, x: f(x)[0], kind(16, 128, batch_first=True))
-    check(model, (r(1, 5, 16),), db=50)
+    check(model, (r(1, 5, 16),), precision, db=db)
 
 
 def a_sound_model(chance):
