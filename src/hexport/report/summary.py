@@ -45,6 +45,10 @@ class PartitionReport:
     def cycles(self) -> str:
         return f"{self.estimate.cycles:,}" if self.estimate else ""
 
+    @property
+    def came_with_estimate(self) -> bool:
+        return self._known is not None
+
     @functools.cached_property
     def estimate(self) -> Estimate | None:
         """For a chip that the compiler has no model of, this compiles again for the nearest."""
@@ -82,7 +86,7 @@ class Report:
 
     def forgo_slow_estimates(self) -> bool:
         """Whether any would have meant compiling a large graph again. Then there are none."""
-        unknown = [part for part in self.partitions if not part._known]
+        unknown = [part for part in self.partitions if not part.came_with_estimate]
         is_slow = sum(part.context_bytes for part in unknown) > _QUICK_TO_COMPILE
         for part in unknown if is_slow else ():
             part.estimate = None
