@@ -5,7 +5,7 @@ whole block however little of it is filled.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from hexport.backend.ir import Node, Shape, Tensor
 
@@ -27,6 +27,10 @@ def bits_of(node: Node) -> int:
 
 def _rounded_up(size: int, block: int) -> int:
     return -(-size // block) * block
+
+
+def nearest(sizes: Iterable[int], wanted: int) -> int:
+    return min(sizes, key=lambda size: abs(math.log(size / wanted)))
 
 
 def _in_blocks(shape: Shape, bits: int) -> int:

@@ -171,7 +171,9 @@ class _Assigner:
         if node.op.moves:
             shared = self.encoding(first) or (first.is_constant and node.output.encoding)
             made = self.made.get(first, first)
-            stays_half = made.dtype == HALF or (node.needs_float and not made.encoding)
+            moves_halves_faster = node.op is ops.Transpose and made.dtype.itemsize == 2
+            converts_first = node.needs_float and (moves_halves_faster or not made.encoding)
+            stays_half = made.dtype == HALF or converts_first
             if isinstance(shared, Encoding) and shared.bits in (8, 16) and not stays_half:
                 yield [shared, *unquantized[1:]], shared
         elif (

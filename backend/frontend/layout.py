@@ -1,5 +1,6 @@
 """How a value's logical axes map onto the elements of a stored tensor."""
 
+import functools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -41,7 +42,7 @@ class Layout:
     def dense(cls, shape: Sequence[int]) -> "Layout":
         return cls(tuple((Run(n, math.prod(shape[i + 1 :])),) for i, n in enumerate(shape)))
 
-    @property
+    @functools.cached_property
     def shape(self) -> Shape:
         return tuple(math.prod(run.size for run in axis) for axis in self.axes)
 

@@ -103,6 +103,7 @@ PASSES = {
         windows.fence_padded_line,
         joins.merge_pads,
         windows.pad_depth,
+        lines.move_rows_as_planes,
         joins.fold_long_joins,
         joins.gather_by_height,
         domains.precise_sigmoid,

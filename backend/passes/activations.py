@@ -57,10 +57,9 @@ def unfuse_where_needed(graph: Graph, example: Trial) -> None:
     if not fused:
         return
     least = _WANTED_DB if all(map(_is_long, fused.values())) else _NEEDED_DB
-    are_rows = all(node.output.size == node.output.shape[-1] for node in fused)  # That is free.
-    if not are_rows and _with_tables(example, fused) >= least:
-        return
-    apart = {n.inputs[0]: Tensor(n.inputs[0].shape) for n in fused}
+    rows = [node for node in fused if node.output.size == node.output.shape[-1]]  # That is free.
+    is_needed = len(rows) < len(fused) and _with_tables(example, fused) < least
+    apart = {n.inputs[0]: Tensor(n.inputs[0].shape) for n in (fused if is_needed else rows)}
     slope, nodes = weights.constant(torch.ones(1)), list[Node]()
     for node in graph.nodes:
         for each in (node, *node.steps):  # In x * sigmoid(x) both must change, to stay one kernel.

@@ -93,25 +93,29 @@ def reshape_swish(g: Rewriter, product: Node, sigmoid: Node) -> Value:
     return g.value(g.again(product, x, g.again(sigmoid, x)))
 
 
+def ends_in_slow_rows(g: Rewriter, node: Node) -> bool:
+    """Its rows have thousands of elements, and no layer follows that would want them so."""
+    result = node.output
+    is_slow = result.shape[-1] >= _SLOW_ROW and result.shape[-1] % 4 == 0
+    return is_slow and result.dtype == FLOAT and result not in g.before_layers
+
+
+def folded_row(length: int) -> tuple[int, int]:
+    depth = costs.nearest((n for n in range(1, _DEEPEST_FOLD + 1) if length % n == 0), _BEST_FOLD)
+    return length // depth, depth
+
+
 def _has_very_long_rows(g: Rewriter, node: Node) -> bool:
     shape = node.output.shape
     is_simple = all(t.shape[:-1] == shape[:-1] or t.size == t.shape[-1] for t in node.inputs)
-    is_slow = shape[-1] >= _SLOW_ROW and shape[-1] % 4 == 0 and in_fp16(g, node)
-    is_worth = is_slow and node.output not in g.before_layers and not node.op.activation
+    is_worth = ends_in_slow_rows(g, node) and not node.op.activation
     return (shape[-1] >= _LONGEST_ROW or is_worth) and is_simple and not node.op.converts
 
 
 @rewrite(Match(lambda op: op.elementwise), when=_has_very_long_rows)
 def fold_long_rows(g: Rewriter, node: Node) -> Value:
     """To the compiler a row's elements are channels. Thousands are slow, and more hang it."""
-    length = node.output.shape[-1]
-    depths = (n for n in range(1, _DEEPEST_FOLD + 1) if length % n == 0)
-    depth = min(depths, key=lambda n: abs(math.log(n / _BEST_FOLD)))
-    shapes = (
-        (1, t.size // t.shape[-1], *((length // depth, depth) if t.shape[-1] > 1 else (1, 1)))
-        for t in node.inputs
-    )
-    operands = (g.view(t).reshape(*shape) for t, shape in zip(node.inputs, shapes, strict=True))
+    operands = (g.view(t).reshape(1, -1, *folded_row(t.shape[-1])) for t in node.inputs)
     return g.value(g.again(node, *(each.stored() for each in operands)))
 
 

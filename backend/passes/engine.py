@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -84,6 +84,12 @@ class Rewriter(Builder):
         if source.layout.reshape(tensor.shape) is None:
             source = self.value(node.inputs[0])
         return source.reshape(*tensor.shape)
+
+    def joined(self, parts: Sequence[Value], axis: int, like: Tensor) -> Value:
+        """One part or more along a stored axis, in the encoding of `like`."""
+        if len(parts) == 1:
+            return parts[0]
+        return self.op(ops.Concat, *parts, axis=axis, encoding=like.encoding)
 
     def again(self, node: Node, *inputs: Tensor, **changes: Any) -> Tensor:
         """The node's operator on other inputs. `encoding` may be among the changes."""

@@ -62,10 +62,7 @@ def _parts(g: Rewriter, whole: Value, dim: int) -> list[Value]:
 
 
 def _joined_head(g: Rewriter, whole: Value, index: int, dim: int) -> Value:
-    heads = [_head(part, index) for part in _parts(g, whole, dim)]
-    if len(heads) == 1:
-        return heads[0]
-    return g.op(ops.Concat, *heads, axis=dim, encoding=whole.tensor.encoding)
+    return g.joined([_head(part, index) for part in _parts(g, whole, dim)], dim, whole.tensor)
 
 
 def _is_one_hot(g: Rewriter, select: Node) -> bool:
@@ -165,14 +162,9 @@ class _Heads:
             keys = _joined_head(g, self.key, index, 3)
             return self._multiply(first, self._rows(self.query, index).stored(), keys)
         query = _joined_head(g, self.query, index, 3).stored()
-        parts = [
-            self._multiply(first, query, _head(part, index)) for part in _parts(g, self.key, 3)
-        ]
-        return (
-            g.emit(ops.Concat, *parts, axis=3, encoding=first.output.encoding)
-            if parts[1:]
-            else parts[0]
-        )
+        keys = (_head(part, index) for part in _parts(g, self.key, 3))
+        parts = [g.value(self._multiply(first, query, each)) for each in keys]
+        return g.joined(parts, 3, first.output).stored()
 
     def _mixed(self, weights: Tensor, index: int) -> Tensor:
         g, last = self.g, self.last
@@ -213,7 +205,6 @@ def split_heads(g: Rewriter, attention: Node) -> Value:
     for step in attention.steps[:-1]:
         g.add(step)
     heads = _Heads(g, attention)
-    merged, *others = map(heads.result, range(0, heads.count, heads.group))
-    if others:
-        merged = g.emit(ops.Concat, merged, *others, encoding=attention.output.encoding, axis=3)
-    return g.value(merged).reshape(heads.batch[0], heads.queries, heads.count, -1).transpose(1, 2)
+    results = [g.value(heads.result(index)) for index in range(0, heads.count, heads.group)]
+    merged = g.joined(results, 3, attention.output)
+    return merged.reshape(heads.batch[0], heads.queries, heads.count, -1).transpose(1, 2)

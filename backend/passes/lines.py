@@ -7,7 +7,7 @@ import numpy as np
 from hexport.backend.analysis import costs
 from hexport.backend.frontend.value import Value
 from hexport.backend.ir import INT, Node, Shape, Tensor, ops
-from hexport.backend.passes.domains import in_fp16
+from hexport.backend.passes.domains import ends_in_slow_rows, folded_row, in_fp16
 from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite
 
 _LONG, _WANTED_WIDTH, _COLUMNS = 1024, 320, 4
@@ -53,8 +53,7 @@ def regrid(g: Rewriter, node: Node) -> Value | None:
     widths = [n for n in range(32, pixels // costs.BLOCK_HEIGHT + 1, 8) if pixels % n == 0]
     if not widths:
         return None
-    width = min(widths, key=lambda n: abs(math.log(n / _WANTED_WIDTH)))
-    image = g.view(x).reshape(x.shape[0], -1, width, x.shape[3])
+    image = g.view(x).reshape(x.shape[0], -1, costs.nearest(widths, _WANTED_WIDTH), x.shape[3])
     return g.value(g.again(node, image.stored(), *others))
 
 
@@ -80,6 +79,28 @@ def drop_single_channel(g: Rewriter, node: Node) -> Value:
     elif node.op is ops.Transpose:
         moved = {"perm": [0, *(axis + 1 for axis in node.params["perm"] if axis != 3)]}
     return g.value(g.again(node, *(_as_rows(g, tensor) for tensor in node.inputs), **moved))
+
+
+def _moves_slow_rows(g: Rewriter, node: Node) -> bool:
+    """It makes one matrix of them, from its transpose or from several."""
+    shape = node.output.shape
+    if len(shape) < 2 or math.prod(shape[:-2]) > 1 or not ends_in_slow_rows(g, node):
+        return False
+    if node.op is ops.Concat:
+        return bool(node.params["axis"] == len(shape) - 2)
+    return shape[-2] > 1 and node.params["perm"][-2] == len(shape) - 1
+
+
+@rewrite(Match((ops.Transpose, ops.Concat)), when=_moves_slow_rows, optional=True)
+def move_rows_as_planes(g: Rewriter, node: Node) -> Value:
+    """Transpose(x[8400, 80])  =>  Transpose(x[140, 60, 80]), and a join of such rows alike."""
+    plane = folded_row(node.output.shape[-1])
+    if node.op is ops.Concat:
+        rows = math.gcd(*(part.shape[-2] for part in node.inputs))  # A batch joins for free.
+        parts = (g.value(part).reshape(-1, rows, *plane).stored() for part in node.inputs)
+        return g.value(g.again(node, *parts, axis=0))
+    image = g.value(node.inputs[0]).reshape(1, *plane, -1).stored()
+    return g.value(g.again(node, image, perm=[0, 3, 1, 2]))
 
 
 def _is_among_gates(g: Rewriter, node: Node) -> bool:

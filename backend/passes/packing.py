@@ -170,13 +170,8 @@ def _operand(g: Rewriter, tensor: Tensor, result: Tensor, factor: int) -> Tensor
         return g.view(tensor).reshape(*_packed(tensor.shape, factor)).stored()
     if tensor.size == 1:
         return tensor
-    return (
-        g.value(tensor)
-        .reshape(1, 1, 1, -1)
-        .expand(1, 1, factor, tensor.size)
-        .reshape(1, 1, 1, -1)
-        .stored()
-    )
+    by_channel = g.value(tensor).reshape(1, 1, 1, -1)
+    return by_channel.expand(1, 1, factor, tensor.size).reshape(1, 1, 1, -1).stored()
 
 
 def _pointwise(g: Rewriter, node: Node, factor: int) -> Value:

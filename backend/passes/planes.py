@@ -51,11 +51,16 @@ def _sorted(g: Rewriter, x: Value, order: Array, like: Tensor) -> Value:
     return g.op(ops.Conv2d, x, *constants, **window, encoding=like.encoding)
 
 
+def is_from_planes(transpose: Node) -> bool:
+    """Whether it takes one image from channels first to channels last."""
+    return list(transpose.params["perm"]) == [0, 2, 3, 1] and transpose.output.shape[0] == 1
+
+
 def _takes_few_planes(g: Rewriter, blocks: Node, transpose: Node) -> bool:
-    (batch, planes, _, width), (high, wide) = transpose.inputs[0].shape, blocks.params["block_size"]
+    (_, planes, _, width), (high, wide) = transpose.inputs[0].shape, blocks.params["block_size"]
     fits = width % costs.BLOCK_DEPTH == costs.BLOCK_DEPTH % wide == 0 and planes * high <= 12
-    is_large = batch == 1 and transpose.output.size >= _LARGE and costs.bits_of(blocks) > 0
-    return fits and is_large and list(transpose.params["perm"]) == [0, 2, 3, 1]
+    is_large = transpose.output.size >= _LARGE and costs.bits_of(blocks) > 0
+    return fits and is_large and is_from_planes(transpose)
 
 
 _INTO_BLOCKS = Match(ops.SpaceToDepth, Match(ops.Transpose, sole=True))
@@ -87,13 +92,7 @@ def planes_by_layer(g: Rewriter, transpose: Node) -> Value:
     lines = _sorted(g, g.value(image).reshape(1, height, -1, len(order)), order, image)
     rows = [lines.narrow(3, n, run * factor) for n in range(0, len(order), run * factor)]
     planes = [rows[start : start + factor] for start in range(0, len(rows), factor)]
-
-    def join(parts: list[Value], axis: int) -> Value:
-        return (
-            g.op(ops.Concat, *parts, axis=axis, encoding=image.encoding) if parts[1:] else parts[0]
-        )
-
-    return join([join(plane, 2) for plane in planes], 1)
+    return g.joined([g.joined(plane, 2, image) for plane in planes], 1, image)
 
 
 @rewrite(Match(ops.Transpose), optional=True)

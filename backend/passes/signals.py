@@ -86,11 +86,6 @@ class _Folder(Tiler):
             return None  # From here on it is a sequence of tokens, which has other needs.
         return inherited or (self.wanted.get(node.output) if node.op.elementwise else None)
 
-    def _joined(self, parts: list[Value], axis: int, like: Tensor) -> Value:
-        if len(parts) == 1:
-            return parts[0]
-        return self.g.op(ops.Concat, *parts, axis=axis, encoding=like.encoding)
-
     def _with_spare(self, image: Tensor, grid: Grid, filler: Value | None = None) -> Value:
         """With zeros, or that, in the places past the signal's end. Other columns are not read."""
         g, x, places = self.g, self.g.value(image), np.arange(grid.height * grid.width)
@@ -106,7 +101,7 @@ class _Folder(Tiler):
         if filler:
             spare = g.op(ops.Multiply, g.value(weights.constant(1 - is_real)), filler, **kept)
             end = g.op(ops.Add, end, spare, **kept)
-        return self._joined([x.narrow(axis, 0, first), end] if first else [end], axis, image)
+        return g.joined([x.narrow(axis, 0, first), end] if first else [end], axis, image)
 
     def _with_margins(self, layer: Node, image: Tensor, grid: Grid) -> Tensor:
         g, (left, right) = self.g, _margins(layer)
@@ -119,11 +114,11 @@ class _Folder(Tiler):
             columns, nothing = x.narrow(2, start, count), g.constant([[[[0.0]]]])
             zeros = g.op(ops.Multiply, columns.narrow(1, 0, 1), nothing, encoding=image.encoding)
             rows = columns.narrow(1, int(not above), grid.height - 1)
-            return self._joined([zeros, rows] if above else [rows, zeros], 1, image)
+            return g.joined([zeros, rows] if above else [rows, zeros], 1, image)
 
         before = [margin(grid.width - left, left, True)] if left else []
         after = [margin(0, right, False)] if right else []
-        return self._joined([*before, x, *after], 2, image).stored()
+        return g.joined([*before, x, *after], 2, image).stored()
 
     def _convolve(self, layer: Node, grid: Grid) -> None:
         g, x, step = self.g, layer.inputs[0], layer.params["stride"][1]

@@ -10,6 +10,7 @@ import numpy as np
 from hexport.backend.analysis import costs
 from hexport.backend.ir import Node, Tensor, ops, resized, weights
 from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite
+from hexport.backend.passes.planes import is_from_planes
 
 _WORTH_A_COPY, _LARGE_PATCH = 2**18, 8
 
@@ -29,8 +30,7 @@ def _planes_behind(g: Rewriter, node: Node, x: Tensor) -> Tensor | None:
     """The image with its channels first, if patches are cheaper to cut from that."""
     transpose = g.sole_producer(x, ops.Transpose)
     is_worth = costs.bits_of(node) and min(node.params["stride"]) >= _LARGE_PATCH
-    fits = transpose and list(transpose.params["perm"]) == [0, 2, 3, 1] and x.shape[0] == 1
-    return transpose.inputs[0] if transpose and is_worth and fits else None
+    return transpose.inputs[0] if transpose and is_worth and is_from_planes(transpose) else None
 
 
 def _patches(g: Rewriter, planes: Tensor, stride: list[int]) -> Tensor:
@@ -38,8 +38,8 @@ def _patches(g: Rewriter, planes: Tensor, stride: list[int]) -> Tensor:
     (_, count, height, _), rows = planes.shape, planes.shape[2] // stride[0]
     runs = g.view(planes).reshape(1, count * height, -1, stride[1])
     shares = g.op(ops.SpaceToDepth, runs, block_size=[stride[0], 1])
-    first, *others = (shares.narrow(1, plane * rows, rows).stored() for plane in range(count))
-    return g.emit(ops.Concat, first, *others, axis=3, encoding=first.encoding) if others else first
+    parts = [shares.narrow(1, plane * rows, rows) for plane in range(count)]
+    return g.joined(parts, 3, shares.tensor).stored()
 
 
 def _filled_out(g: Rewriter, x: Tensor, stride: list[int]) -> Tensor:

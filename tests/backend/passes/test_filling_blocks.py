@@ -214,6 +214,28 @@ def test_regrid(shape):
         assert shape[1] * shape[2] % 32
 
 
+@settings(max_examples=25)
+@given(st.integers(1024, 2200), st.integers(1, 6), st.integers(2, 9))
+def test_move_rows_as_planes(quarter, boxes, scores):
+    def decode(g, x, y):
+        return g.op(ops.Concat, x, y.transpose(), axis=1)
+
+    graph = graph_of(decode, inputs := [r(1, boxes, 4 * quarter), r(1, 4 * quarter, scores)])
+    assert check_pass("move_rows_as_planes", graph, inputs)
+    moves = [node for node in graph.nodes if node.op in (ops.Concat, ops.Transpose)]
+    assert [node.output.shape[-1] <= 1024 for node in moves] == [True, True]
+
+
+@pytest.mark.parametrize(("precision", "db"), [("fp16", 50), ("16a8w", 38), ("8a8w", 30)])
+@pytest.mark.parametrize(("boxes", "scores"), [(4, 8), (3, 5)])
+def test_long_rows_on_the_emulator(boxes, scores, precision, db):
+    def decode(head, x, y):
+        return torch.cat([x * 90 + 7, head(y).flatten(2).sigmoid()], 1)
+
+    inputs = r(1, boxes, 4200), r(1, 4, 60, 70)
+    check(Function(decode, nn.Conv2d(4, scores, 1)), inputs, precision, db=db)
+
+
 @some
 @given(LINES)
 def test_drop_single_channel(shape):
