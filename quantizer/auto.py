@@ -9,7 +9,7 @@ accuracy is then left over goes to 4-bit weights.
 import bisect
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import networkx
@@ -27,7 +27,7 @@ from hexport.quantizer.schemes import SCHEMES, is_supported
 
 _MARGIN_DB = 1.0
 """Data that calibration did not see fares a little worse."""
-_SEARCH_STEPS, _FOUR_BIT_STEPS = 7, 16
+_SEARCH_STEPS, _SHARES = 7, 16
 _FOUR_BITS = {"8a8w": "8a4w", "16a8w_kv8": "16a4w_kv8", "16a8w": "16a4w"}
 _MANY_WEIGHTS, _SHARE_FOR_WEIGHTS = 2**20, 0.5
 """4 bits are tried if there are so many, and streaming them takes this share of the cycles."""
@@ -45,6 +45,16 @@ def _saving(node: Node) -> float:
 def _pinned(calibration: Calibration, fixed: Recipe) -> set[str]:
     operators = (node for plan in calibration.plans.values() for node in plan.program.operators)
     return {unit_of(n) for n in operators if fixed.overrides.keys() & set(names_of(n))}
+
+
+def with_most_of(
+    recipe: Recipe, changes: Mapping[str, str], passes: Callable[[Recipe], bool]
+) -> Recipe:
+    """With as many of the changes as still pass, taken from the first on in sixteenths."""
+    ordered = list(changes.items())
+    counts = sorted({-(-len(ordered) * step // _SHARES) for step in range(_SHARES + 1)})
+    mixes = [recipe.changed(dict(ordered[:count])) for count in counts]
+    return mixes[bisect.bisect_left(mixes, True, lo=1, key=lambda mix: not passes(mix)) - 1]
 
 
 class _Mixer:
@@ -161,15 +171,9 @@ class _Search:
         best = narrowest = replace(recipe, gptq=True).changed(narrower)
         if not self.passes(narrowest):
             order = [u for u in sensitivity.by_harm(self.calibration, narrowest) if u in narrower]
-            counts = sorted(
-                {len(order) * step // _FOUR_BIT_STEPS for step in range(_FOUR_BIT_STEPS)}
-            )
-            chosen = ({unit: narrower[unit] for unit in order[:count]} for count in counts[1:])
-            mixes = [recipe, *map(replace(recipe, gptq=True).changed, chosen)]
-            best = mixes[
-                bisect.bisect_left(mixes, True, lo=1, key=lambda r: not self.passes(r)) - 1
-            ]
-        return min(recipe, best, key=self.cycles)
+            changes = {unit: narrower[unit] for unit in order}
+            best = with_most_of(replace(recipe, gptq=True), changes, self.passes)
+        return recipe if best.overrides == recipe.overrides else min(recipe, best, key=self.cycles)
 
 
 def search(calibration: Calibration, fixed: Recipe, target: float) -> Recipe:

@@ -65,7 +65,7 @@ class Moments:
 
 class LayerInputs:
     def __init__(self, with_covariance: bool) -> None:
-        self.with_covariance = with_covariance
+        self._with_covariance = with_covariance
         self._moments = defaultdict[object, Moments](Moments)
         self._observers: dict[object, Node] = {}
 
@@ -80,7 +80,7 @@ class LayerInputs:
     def observe(self, layer: Node, x: torch.Tensor) -> None:
         if self._observers.setdefault(self._key(layer), layer) is layer:
             self[layer].observe(x)
-            if self.with_covariance:
+            if self._with_covariance:
                 self.observe_covariance(layer, x)
 
     def observe_covariance(self, layer: Node, x: torch.Tensor) -> None:
