@@ -22,7 +22,9 @@ from typing import Any
 from zlib import crc32
 
 import torch
+from benchmark import SETS
 from sweep_models import long_network_case, network_case, operator_case
+from workloads import WORKLOADS
 
 from hexport import HexportError
 from hexport.backend.compile import forms, probes, process, trials
@@ -42,7 +44,10 @@ MOST_PASSES, MOST_PASSES_ELEMENTWISE = 5, 2
 MOST_MULTIPLICATIONS, MOST_BYTES = 1.5e9, 2**24
 NETWORK_EVERY = 40
 LONG_NETWORKS = range(10**6, 10**6 + 16)
-SEEDS = sorted({*range(2858), *range(0, 9520, NETWORK_EVERY), *LONG_NETWORKS})
+WIDE_SET = SETS["wide"].split()
+WHOLE_NETWORKS = range(2 * 10**6, 2 * 10**6 + PASSES_TO_CLEAR * len(WIDE_SET))
+"""The benchmark's wide set, on one SoC after another. Drawn models lack some everyday forms."""
+SEEDS = sorted({*range(2858), *range(0, 9520, NETWORK_EVERY), *LONG_NETWORKS, *WHOLE_NETWORKS})
 
 
 def family(form: str) -> str:
@@ -54,6 +59,7 @@ class Tally:
     def __init__(self, path: Path | None, trusted: frozenset[str]) -> None:
         self.trusted = trusted
         """Cleared by an earlier sweep. Only their families are known never to have failed."""
+        self._sound = set(map(family, trusted))
         self.passes: defaultdict[str, set[int]] = defaultdict(set)
         self.faulty: set[str] = set()
         self.trials = self.faults = self._read = 0
@@ -92,7 +98,7 @@ class Tally:
         return sorted(form for form in found if family(form) not in self.faulty)
 
     def may_clear(self, form: str) -> bool:
-        is_new = form not in self.trusted and family(form) in map(family, self.trusted)
+        is_new = form not in self.trusted and family(form) in self._sound
         return is_new or not self.trusted
 
 
@@ -100,7 +106,12 @@ def finished_graphs(seed: int) -> Iterator[tuple[Graph, Options]]:
     r = random.Random(seed)
     torch.manual_seed(seed)
     scheme, options = r.choice(SCHEMES), Options.create(r.choice(SOCS))
-    if seed in LONG_NETWORKS:
+    if seed in WHOLE_NETWORKS:
+        case, turn = divmod(WHOLE_NETWORKS.index(seed), PASSES_TO_CLEAR)
+        (name, scheme), options = WIDE_SET[case].split(":"), Options.create(SOCS[turn])
+        work = WORKLOADS[name]()
+        model, inputs = work.model, work.calibration[0]
+    elif seed in LONG_NETWORKS:
         (model, inputs), scheme = long_network_case(r), ("fp16", "16a8w", "fp16", "8a8w")[seed % 4]
     elif seed % NETWORK_EVERY:
         megabytes = math.exp(r.uniform(*map(math.log, r.choice(MEGABYTES))))
@@ -133,7 +144,7 @@ def try_nodes(graph: Graph, options: Options, tally: Tally, seed: int) -> None:
             continue
         number = crc32(repr((probes.key(probe), options.soc)).encode())
         is_plain = node.op.elementwise or node.op.converts
-        most = MOST_PASSES_ELEMENTWISE if is_plain else MOST_PASSES
+        most = MOST_PASSES_ELEMENTWISE if is_plain or seed in WHOLE_NETWORKS else MOST_PASSES
         if all(number in tally.passes[f] or len(tally.passes[f]) >= most for f in found):
             continue
         if spoiled.intersection(map(process.signature, probe.nodes)):
