@@ -17,9 +17,9 @@ from hexport.backend.compile import audit
 from hexport.backend.delegate import BACKEND_ID, HANDOVER, PORT, Handover
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats.specs import KEY, Options
-from hexport.backend.frontend.decompose import is_irreducible, normalized
+from hexport.backend.frontend.decompose import inline, is_irreducible, normalized
 from hexport.backend.frontend.program import Program, results_of
-from hexport.backend.frontend.registry import LOWERINGS, target_of
+from hexport.backend.frontend.registry import LOWERINGS, aten, target_of
 from hexport.backend.frontend.selectors import Selector, require_matches
 from hexport.backend.frontend.value_survey import InputRanges, Survey
 from hexport.backend.pipeline import settle
@@ -27,6 +27,11 @@ from hexport.backend.qnn import worker
 from hexport.partitioner.plan import Fallback, Plan
 
 _TAG = "delegation_tag"
+_ALIASES = {
+    aten.conv1d.default, aten.conv2d.default, aten.layer_norm.default, aten.softmax.int,
+    aten.transpose.int, aten.t.default, aten.max_pool2d.default, aten.adaptive_avg_pool2d.default,
+}  # fmt: skip
+"""Each is one core operator. With none of them left, ExecuTorch traces a program once less."""
 
 
 def _inputs_key(exported: ExportedProgram) -> tuple[Any, ...]:
@@ -101,6 +106,7 @@ class HtpPartitioner(PrecompiledPartitioner):
         whole -= {target_of(node) for node in (*plan.reasons, *program.encoded)}
         self._whole[key] = list(whole)
         self._kept_whole |= whole
+        inline(program.graph, lambda n: n.target in _ALIASES and not program.is_constant(n))
         return program.export()
 
     def ops_to_not_decompose(self, ep: ExportedProgram) -> tuple[list[Any], Any]:

@@ -1,5 +1,6 @@
 """PT2E observers that feed the policy's ranges, and then write its decision into the graph."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,9 +31,10 @@ class _Observer(ObserverBase):
 
 
 class ActivationObserver(_Observer):
-    def __init__(self, shared: ModuleRanges, tensor: Tensor, order: list[int], **spec: Any) -> None:
+    def __init__(self, place: Callable[[], tuple[ModuleRanges, Tensor, list[int]]], **spec: Any):
+        """PT2E deep-copies any argument but a function, and the ranges hold the whole graph."""
         super().__init__(**spec)
-        self.shared, self.tensor, self.order, self.batches = shared, tensor, order, 0
+        (self.shared, self.tensor, self.order), self.batches = place(), 0
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         stored = x.permute(self.order) if x.dim() == len(self.order) else x

@@ -100,7 +100,7 @@ class HtpQuantizer(Quantizer):
         return model
 
     def _activation(self, shared: ModuleRanges, tensor: ir.Tensor, order: list[int]) -> Any:
-        observer: Any = ActivationObserver.with_args(shared=shared, tensor=tensor, order=order)
+        observer: Any = ActivationObserver.with_args(place=lambda: (shared, tensor, order))
         width = shared.widths.get(tensor)
         if self.qat and width:
             observer = observers.FakeQuantizeActivation.with_args(observer=observer)

@@ -20,6 +20,7 @@ from hexport.lowering.assembly import assemble
 from hexport.lowering.capture import Inputs, quiet
 from hexport.lowering.job import Job, Model
 from hexport.lowering.request import Default, Request, split_settings
+from hexport.lowering.turns import sparing_the_collector
 from hexport.partitioner.integer_outputs import Judge, reals_only
 from hexport.partitioner.plan import Plan
 from hexport.quantizer.recipe import Recipe
@@ -195,7 +196,7 @@ def finish(
 ) -> dict[str, Lowered]:
     """A file for each SoC."""
     results, request = {}, job.request
-    with quiet():
+    with quiet(), sparing_the_collector():
         with stage("Exporting"):
             job.prepare(targets)
         for target in targets:

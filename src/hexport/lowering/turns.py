@@ -1,6 +1,7 @@
-"""PyTorch's export and Python's warning filters keep global state, so threads take turns."""
+"""Export, warning filters and the collector keep global state, so threads take turns."""
 
 import contextlib
+import gc
 import os
 import threading
 from collections.abc import Iterator
@@ -14,6 +15,16 @@ def _after_fork() -> None:
 
 
 os.register_at_fork(after_in_child=_after_fork)
+
+
+@contextlib.contextmanager
+def sparing_the_collector() -> Iterator[None]:
+    """A full collection would walk the million objects that PyTorch's modules hold."""
+    with contextlib.ExitStack() as stack:
+        if not gc.get_freeze_count():  # Else the program has its own use for this.
+            gc.freeze()
+            stack.callback(gc.unfreeze)
+        yield
 
 
 @contextlib.contextmanager

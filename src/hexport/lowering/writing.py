@@ -1,18 +1,22 @@
 """Takes programs through ExecuTorch's pipeline, to the bytes of a .pte."""
 
 import importlib
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
-from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
+from executorch.exir import EdgeProgramManager, ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.tensor import TensorSpec
 from torch.export import ExportedProgram
 
-from hexport.backend.compat.export import any_operator_config, initialize_on_load
+from hexport.backend.compat.export import any_operator_config, initialize_on_load, to_edge_untraced
 from hexport.backend.compat.pytorch import pytree
+from hexport.backend.precompiled import RUN_CONTEXT
 from hexport.partitioner.htp import PrecompiledPartitioner
+
+_AROUND_A_CONTEXT = RUN_CONTEXT, operator.getitem, torch.ops.aten._to_copy.default
 
 
 class _ContiguousPlanning(MemoryPlanningPass):
@@ -43,6 +47,30 @@ def _xnnpack(wanted: bool) -> list[Any]:
     return [importlib.import_module(module).XnnpackPartitioner()] if wanted else []
 
 
+def _only_calls_contexts(program: ExportedProgram) -> bool:
+    """And gives each of their results once, so that tracing it would change nothing."""
+    steps = (node for node in program.graph.nodes if node.op == "call_function")
+    results = program.graph.output_node().args[0]
+    are_own = all(getattr(x, "target", None) in _AROUND_A_CONTEXT for x in (*steps, *results))
+    has_state = any(spec.target for spec in program.graph_signature.output_specs)
+    return are_own and len(set(results)) == len(results) and not has_state
+
+
+def _delegated(
+    programs: dict[str, ExportedProgram],
+    xnnpack: Collection[str],
+    constant_methods: Mapping[str, Any] | None,
+) -> EdgeProgramManager:
+    if all(map(_only_calls_contexts, programs.values())):  # A trace costs half a second at least.
+        return to_edge_untraced(programs, constant_methods).to_backend(PrecompiledPartitioner())
+    return to_edge_transform_and_lower(
+        programs,
+        partitioner={m: [PrecompiledPartitioner(), *_xnnpack(m in xnnpack)] for m in programs},
+        constant_methods=constant_methods,
+        compile_config=any_operator_config(),
+    )
+
+
 def write(
     programs: dict[str, ExportedProgram],
     xnnpack: Collection[str],
@@ -55,13 +83,7 @@ def write(
 
     Buffers start from their values in PyTorch, except the `shared_state`, which starts as zeros.
     """
-    partitioners = {m: [PrecompiledPartitioner(), *_xnnpack(m in xnnpack)] for m in programs}
-    edge = to_edge_transform_and_lower(
-        programs,
-        partitioner=partitioners,
-        constant_methods=constant_methods or None,
-        compile_config=any_operator_config(),
-    )
+    edge = _delegated(programs, xnnpack, constant_methods or None)
     programs.clear()
     for program in map(edge.exported_program, edge.methods):
         signature = program.graph_signature
