@@ -86,9 +86,9 @@ class Emitter:
         if not math.prod(layout.shape):
             raise Unsupported("HTP has no empty tensors")
         if not layout.repeats:
-            return self._transposed(source, layout.runs)
+            return self.transposed(source, layout.runs)
         runs = layout.runs if len(layout.runs) <= 4 else joined(layout.runs)
-        tensor = self._transposed(source, [run for run in runs if run.stride])
+        tensor = self.transposed(source, [run for run in runs if run.stride])
         sizes = [run.size if run.stride else 1 for run in runs]
         if len(runs) <= 4:
             return self._tiled(tensor, sizes, [run.size for run in runs])
@@ -107,7 +107,8 @@ class Emitter:
     def reshaped(self, x: Tensor, shape: Sequence[int]) -> Tensor:
         return x if x.shape == tuple(shape) else self.emit(ops.Reshape, x, shape=shape)
 
-    def _transposed(self, tensor: Tensor, runs: list[Run]) -> Tensor:
+    def transposed(self, tensor: Tensor, runs: list[Run], most_axes: int = MAX_RANK) -> Tensor:
+        """Its elements in the order of the runs, in whatever shape."""
         if len(joined(runs)) <= 1:
             return tensor
         if len(runs) > 4:
@@ -116,11 +117,11 @@ class Emitter:
             runs = joined(runs)
         stored = Layout(tuple((run,) for run in runs)).storage_order()
         sizes, wanted = [runs[index].size for index in stored], inverse(stored)
-        if len(runs) <= MAX_RANK:
+        if len(runs) <= most_axes:
             return self.emit(ops.Transpose, self.reshaped(tensor, sizes), perm=wanted)
         # Too many axes for one Transpose: join the first two that belong together, and go on.
         step = [axis for axis in range(len(sizes)) if axis != wanted[1]]
         step.insert(step.index(wanted[0]) + 1, wanted[1])
-        tensor = self._transposed(tensor, Layout.dense(sizes).permute(step).runs)
-        moved = Layout.dense([sizes[axis] for axis in step])
-        return self._transposed(tensor, moved.permute([step.index(a) for a in wanted]).runs)
+        tensor = self.transposed(tensor, Layout.dense(sizes).permute(step).runs)
+        rest = Layout.dense([sizes[axis] for axis in step]).permute([*map(step.index, wanted)])
+        return self.transposed(tensor, rest.runs, most_axes)

@@ -96,6 +96,7 @@ PASSES = {
         kernels.split_wide_kernel,
         tiling.tile_tokens,
         cleanup.merge_views,
+        planes.transpose_twice,  # After the last merging of views, which would undo it.
         tiling.linear_for_qnn,
         activations.unfuse_tanh,
         lines.fold_gates,

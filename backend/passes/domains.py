@@ -7,11 +7,11 @@ import math
 
 from hexport.backend.analysis import costs
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import FLOAT, Encoding, Node, ops
+from hexport.backend.ir import FLOAT, Encoding, Node, Tensor, ops
 from hexport.backend.passes.engine import Match, Rewriter, anything, constant, rewrite
 
 _TURN = 6.28125  # 2 pi to eight bits, so that its multiples are exact.
-_WIDEST_TABLE = 256
+_WIDEST_TABLE, _LARGEST_DIVISOR = 256, 4096
 _LONGEST_ROW, _SLOW_ROW = 2**16, 2**12
 _BEST_FOLD, _DEEPEST_FOLD = 64, 1024
 
@@ -33,7 +33,9 @@ def precise_sigmoid(g: Rewriter, sigmoid: Node) -> Value:
     """sigmoid(x)  =>  where(x < 0, exp(-|x|), 1) / (exp(-|x|) + 1)"""
     x, g.needs_float = g.value(sigmoid.inputs[0]), True
     odds = (-x.apply(ops.Abs)).apply(ops.Exp)
-    return (g.where(x < 0, odds, 1.0) / (odds + 1)).encoded_as(sigmoid)
+    total = odds + 1
+    total.tensor.limits = 1, 2
+    return (g.where(x < 0, odds, 1.0) / total).encoded_as(sigmoid)
 
 
 def _spans_too_much(g: Rewriter, node: Node) -> bool:
@@ -47,6 +49,11 @@ def wide_tables_in_float(g: Rewriter, node: Node) -> None:
     node.needs_float = True
 
 
+def _is_safe_divisor(tensor: Tensor) -> bool:
+    low, high = tensor.limits or (0, 0)
+    return 1 / _LARGEST_DIVISOR <= low <= high <= _LARGEST_DIVISOR
+
+
 @rewrite(Match(lambda op: op.domain or op.periodic or op is ops.Divide), when=in_fp16)
 def within_domain(g: Rewriter, node: Node) -> Value | None:
     """f(x)  =>  f of x clamped, reduced by whole turns, or scaled."""
@@ -56,11 +63,12 @@ def within_domain(g: Rewriter, node: Node) -> Value | None:
     elif node.op.periodic:
         turns = (x / math.tau).apply(ops.Round)
         result = (x - turns * _TURN - turns * (math.tau - _TURN)).apply(node.op)
-    elif x.is_constant:
+    elif x.is_constant or _is_safe_divisor(x.tensor):
         return None
     else:
         size = x.apply(ops.Abs)
-        scale = g.where(size > 4096, 1 / 16, g.where(size < 2.0**-12, 1024.0, 1.0))
+        raised = g.where(size < 1 / _LARGEST_DIVISOR, 1024.0, 1.0)
+        scale = g.where(size > _LARGEST_DIVISOR, 1 / 16, raised)
         result = g.value(node.inputs[0]) / (x * scale) * scale
     return result.encoded_as(node)
 

@@ -169,7 +169,7 @@ CASES = {
         "StridedSlice Concat Gather StridedSlice",
     ),
     "precise_sigmoid": (
-        lambda g, x: x.apply(ops.Sigmoid), ROWS, "Abs Multiply Exp Less Select Add Divide"
+        lambda g, x: x.apply(ops.Sigmoid), ROWS, "Abs Multiply Exp Add Less Select Divide"
     ),
     "wide_tables_in_float": (
         lambda g, x: x.apply(ops.Cast, encoding=STEPS).apply(ops.Gelu), ROWS, "Cast Gelu"

@@ -214,6 +214,14 @@ def test_regrid(shape):
         assert shape[1] * shape[2] % 32
 
 
+@some
+@given(st.lists(st.integers(1, 5), min_size=5, max_size=5), st.permutations(range(5)))
+def test_transpose_twice(shape, order):
+    graph = graph_of(lambda g, x: g.op(ops.Transpose, x, perm=order), inputs := [r(shape)])
+    assert check_pass("transpose_twice", graph, inputs)
+    assert all(len(node.output.shape) <= 4 for node in graph.nodes if node.op is ops.Transpose)
+
+
 @settings(max_examples=25)
 @given(st.integers(1024, 2200), st.integers(1, 6), st.integers(2, 9))
 def test_move_rows_as_planes(quarter, boxes, scores):
