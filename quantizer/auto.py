@@ -29,7 +29,7 @@ _MARGIN_DB = 1.0
 """Data that calibration did not see fares a little worse."""
 _SEARCH_STEPS, _SHARES = 7, 16
 _FOUR_BITS = {"8a8w": "8a4w", "16a8w_kv8": "16a4w_kv8", "16a8w": "16a4w"}
-_MANY_WEIGHTS, _SHARE_FOR_WEIGHTS = 2**20, 0.5
+_MANY_WEIGHTS, _SHARE_FOR_WEIGHTS = 2**20, 0.25
 """4 bits are tried if there are so many, and streaming them takes this share of the cycles."""
 _NARROW, _WIDE = "narrow side", "wide side"
 # Read off the compiler's estimates: what the narrower scheme saves, or a conversion costs.

@@ -44,9 +44,9 @@ MOST_PASSES, MOST_PASSES_ELEMENTWISE = 5, 2
 MOST_MULTIPLICATIONS, MOST_BYTES = 1.5e9, 2**24
 NETWORK_EVERY = 40
 LONG_NETWORKS = range(10**6, 10**6 + 16)
-WIDE_SET = SETS["wide"].split()
-WHOLE_NETWORKS = range(2 * 10**6, 2 * 10**6 + PASSES_TO_CLEAR * len(WIDE_SET))
-"""The benchmark's wide set, on one SoC after another. Drawn models lack some everyday forms."""
+BENCHMARKED = [*SETS["wide"].split(), *SETS["main"].split()]
+WHOLE_NETWORKS = range(2 * 10**6, 2 * 10**6 + PASSES_TO_CLEAR * len(BENCHMARKED))
+"""The benchmark's models, on one SoC after another. Drawn models lack some everyday forms."""
 SEEDS = sorted({*range(2858), *range(0, 9520, NETWORK_EVERY), *LONG_NETWORKS, *WHOLE_NETWORKS})
 
 
@@ -108,7 +108,7 @@ def finished_graphs(seed: int) -> Iterator[tuple[Graph, Options]]:
     scheme, options = r.choice(SCHEMES), Options.create(r.choice(SOCS))
     if seed in WHOLE_NETWORKS:
         case, turn = divmod(WHOLE_NETWORKS.index(seed), PASSES_TO_CLEAR)
-        (name, scheme), options = WIDE_SET[case].split(":"), Options.create(SOCS[turn])
+        (name, scheme), options = BENCHMARKED[case].split(":"), Options.create(SOCS[turn])
         work = WORKLOADS[name]()
         model, inputs = work.model, work.calibration[0]
     elif seed in LONG_NETWORKS:

@@ -37,6 +37,12 @@ def whole_pass(optional: bool = False) -> Callable[[Callable[[Any, Choices], Non
     return lambda function: Pass(function.__name__, function, optional)
 
 
+def _pass_encoding_on(node: Node) -> None:
+    """Moved elements keep their encoding. That is written down, for the rewrites to see."""
+    if node.op.moves and not node.output.encoding and not node.inputs[0].is_constant:
+        node.output.encoding = node.inputs[0].encoding
+
+
 class Rewriter(Builder):
     """What a rewrite receives: a builder that also knows the graph so far."""
 
@@ -57,9 +63,7 @@ class Rewriter(Builder):
         return before_layers(self.graph)
 
     def add(self, node: Node) -> None:
-        """Moved elements keep their encoding. That is written down, for the rewrites to see."""
-        if node.op.moves and not node.inputs[0].is_constant and not node.output.encoding:
-            node.output.encoding = node.inputs[0].encoding
+        _pass_encoding_on(node)
         super().add(node)
 
     def producer(self, tensor: Tensor, *among: Operator) -> Node | None:
@@ -164,6 +168,10 @@ def rewrite(
     """
 
     def run(replacement: Replacement, graph: Graph, choices: Choices) -> None:
+        if not any(map(pattern.fits, {node.op for node in graph.nodes})):
+            for node in graph.nodes:
+                _pass_encoding_on(node)
+            return
         g, replaced, outputs = Rewriter(graph, choices), graph.replacements, set(graph.outputs)
         for node in graph.nodes:
             for each in (node, *node.steps):
