@@ -24,6 +24,7 @@ from hexport.backend.ir.graph import Graph, Refusals
 from hexport.backend.passes import choices_for
 from hexport.backend.pipeline import Method, settle
 from hexport.backend.qnn.compiler import op_name
+from hexport.backend.qnn.description import to_json
 
 HANDOVER, PORT = "hexport_handover", "hexport_port"
 """Keys of `node.meta` through which the partitioner passes on what it has compiled."""
@@ -107,6 +108,7 @@ def _partition_of(exported: ExportedProgram, name: str, options: Options) -> Par
         return part
     if signature.buffers_to_mutate or signature.user_inputs_to_mutate:
         raise LoweringError("A delegate cannot change its buffers or inputs. Use HtpPartitioner.")
+    process.start(options)
     given = (program := Program(exported)).example_inputs()
     survey = Survey(program, [given] if given else [], has_cpu=False)
     method = _WholeProgram(survey, options, choices_for(options), edge=True)
@@ -127,7 +129,7 @@ def _compile(programs: dict[str, ExportedProgram], options: Options) -> dict[str
     compiled = next(iter(parts.values())).compiled
     if not compiled or compiled.info.graphs.keys() != parts.keys():  # Graphs are named by method.
         compiled = process.compile_graphs({name: p.finished for name, p in parts.items()}, options)
-    data, results = blob.wrap(compiled.binary), {}
+    data, results = blob.wrap(compiled.binary, to_json(compiled.info)), {}
     for method, program in programs.items():
         handles = {n.name: n.meta[_HANDLE] for n in program.graph.nodes if _HANDLE in n.meta}
         results[method] = PreprocessResult(data, debug_handles(parts[method].finished, handles))

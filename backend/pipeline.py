@@ -17,7 +17,7 @@ from torch.fx import Node
 from hexport.backend import passes
 from hexport.backend.compile import compilation, foreign, process
 from hexport.backend.execution import Execution, Executions, Partition, run_exactly
-from hexport.backend.formats.specs import Options
+from hexport.backend.formats.specs import SHARED_BUFFER_NEEDS, Options
 from hexport.backend.frontend import node_marks
 from hexport.backend.frontend.translate import objection, translate
 from hexport.backend.frontend.value_survey import Scenario, Survey
@@ -63,7 +63,8 @@ class Method:
         """What was assumed, and what went wrong without costing the answer."""
         own = [note for p in self.partitions for note in (*self._notes.get(p, ()), *p.setbacks)]
         unrunnable = [f"{node.target} {_NO_KERNEL}" for node in self.execution.unrunnable]
-        return list(dict.fromkeys([*self.survey.notes, *own, *unrunnable]))
+        sharing = [SHARED_BUFFER_NEEDS] * self.options.shared_buffer
+        return list(dict.fromkeys([*self.survey.notes, *own, *unrunnable, *sharing]))
 
     def _translate(self, part: Partition) -> Partition:
         ends, survey = (part.inputs, part.outputs), self.survey

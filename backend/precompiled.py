@@ -15,7 +15,8 @@ from hexport.backend.formats import blob
 from hexport.backend.formats.specs import KEY, Options
 from hexport.backend.frontend.program import Program
 from hexport.backend.frontend.registry import target_of
-from hexport.backend.qnn.emulator import open_blob
+from hexport.backend.qnn.description import to_json
+from hexport.backend.qnn.emulator import describe_blob, open_blob
 
 
 @dataclass(frozen=True)
@@ -99,6 +100,7 @@ def found_in(exported: ExportedProgram, method: str) -> tuple[bytes, dict[str, A
         raise LoweringError("A compiled context needs distinct inputs, and all its outputs used.")
     data = stored.tobytes()
     if not blob.is_wrapped(data):  # A user's binary. Each use needs a signature of its own.
-        data = blob.wrap(data if call.graph == method else _renamed(data, call.graph, method))
+        binary = data if call.graph == method else _renamed(data, call.graph, method)
+        data = blob.wrap(binary, to_json(describe_blob(binary)))
     handles = {name: tuple(numbers) for name, numbers in call.debug_handles.items()}
     return data, handles

@@ -13,7 +13,7 @@ from torch.export import ExportedProgram
 
 from hexport.backend import passes, precompiled
 from hexport.backend.compat.export import EdgeOpOverload, initialize_on_load
-from hexport.backend.compile import audit
+from hexport.backend.compile import audit, process
 from hexport.backend.delegate import BACKEND_ID, HANDOVER, PORT, Handover
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats.specs import KEY, Options
@@ -23,7 +23,6 @@ from hexport.backend.frontend.registry import LOWERINGS, aten, target_of
 from hexport.backend.frontend.selectors import Selector, require_matches
 from hexport.backend.frontend.value_survey import InputRanges, Survey
 from hexport.backend.pipeline import settle
-from hexport.backend.qnn import worker
 from hexport.partitioner.plan import Fallback, Plan
 
 _TAG = "delegation_tag"
@@ -74,7 +73,7 @@ class HtpPartitioner(PrecompiledPartitioner):
         self._examples: dict[tuple[Any, ...], list[Any] | None] = {}
         self._whole: dict[tuple[Any, ...], list[Any]] = {}
         self._kept_whole: set[Any] = set()
-        worker.start()
+        process.start(self.options)
 
     def _examples_for(self, program: Program) -> list[Any] | None:
         """ExecuTorch drops the example inputs on the way to `partition`, so they are kept here."""

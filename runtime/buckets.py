@@ -48,7 +48,7 @@ class Buckets:
     def _varying(self, specs: Specs, side: str) -> dict[tuple[int, ...], list[Axis]]:
         return varying_axes([_shapes(specs[m], getattr(specs[m], side)) for m in self.methods])
 
-    def _pick(self, specs: Specs, inputs: Sequence[Any]) -> tuple[str, list[Any]]:
+    def pick(self, specs: Specs, inputs: Sequence[Any]) -> tuple[str, list[Any]]:
         """The smallest method that the inputs fit, and the inputs padded to its shapes."""
         shapes = {name: _shapes(specs[name], specs[name].inputs) for name in self.methods}
         varying = [axis for axes in self._varying(specs, "inputs").values() for axis in axes]
@@ -67,9 +67,9 @@ class Buckets:
 
     def run(self, specs: Specs, inputs: Sequence[Any], call: Callable[..., list[Any]]) -> list[Any]:
         """Call the method that the inputs fit, on them padded, and give its outputs cropped."""
-        return self._cropped(specs, inputs, call(*self._pick(specs, inputs)))
+        return self.cropped(specs, inputs, call(*self.pick(specs, inputs)))
 
-    def _cropped(self, specs: Specs, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    def cropped(self, specs: Specs, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """Cut the padding off each output axis that, in every bucket, is as long as an input's."""
         sources, cut = self._varying(specs, "inputs"), list(outputs)
         told = {(output % len(cut), axis): [(n, a)] for output, axis, n, a in self.follows}

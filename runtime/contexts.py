@@ -2,17 +2,17 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from hexport.backend.errors import InvalidInputError
+from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats import blob, files
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir import AnyEncoding, Encoding, Tensor
+from hexport.backend.ir import AnyEncoding, Tensor
+from hexport.backend.qnn.description import ContextInfo, GraphInfo, summary_of
 from hexport.backend.qnn.emulator import describe_blob
-from hexport.backend.qnn.system import ContextInfo, GraphInfo
 from hexport.backend.socs import soc_by_id
 from hexport.runtime import pte
 
@@ -62,37 +62,39 @@ def qnn_calls(name: str, method: pte.MethodSpec) -> Iterator[QnnCall]:
 
 
 def edge_encodings(name: str, method: pte.MethodSpec) -> EndEncodings:
-    types = {getattr(method.values[end], "dtype", "") for end in (*method.inputs, *method.outputs)}
+    types = {getattr(end, "dtype", "") for end in method.ends}
     may_be_quantized = types & {"uint8", "int8", "uint16", "int16"}  # If not, QNN is not needed.
     calls = qnn_calls(name, method) if may_be_quantized else ()
     found = {at: t.encoding for call in calls for at, t in (call.inputs | call.outputs).items()}
     return list(map(found.get, method.inputs)), list(map(found.get, method.outputs))
 
 
-def _tensor_summary(tensor: Tensor) -> dict[str, Any]:
-    summary = {"name": tensor.name, "shape": list(tensor.shape), "dtype": tensor.dtype.name}
-    if isinstance(tensor.encoding, Encoding):
-        return summary | {"scale": tensor.encoding.scale, "zero_point": tensor.encoding.zero_point}
-    return summary
+def known_of(data: blob.Bytes) -> ContextInfo | None:
+    """None if the file does not describe the context, and this host has no QNN to ask."""
+    try:
+        return describe_blob(data)
+    except QnnError:
+        return None
 
 
-def summary(data: blob.Bytes) -> dict[str, Any]:
-    """What a context binary says of itself, ready for JSON."""
-    info = describe_blob(data)
+def summary(data: blob.Bytes, specs: Sequence[pte.Spec] = ()) -> dict[str, Any]:
+    """What is known of a context binary, ready for JSON."""
+    info, size = known_of(data) if specs else describe_blob(data), len(blob.unwrap(data))
+    soc = soc_by_id(info.soc_id, info.arch, 0) if info else Options.from_specs(specs).soc
     return {
-        "bytes": len(blob.unwrap(data)),
-        "qnn_version": info.qnn_version,
-        "soc": soc_by_id(info.soc_id, info.arch, 0).name,
-        "htp": info.arch,
+        "bytes": size,
+        "qnn_version": info and info.qnn_version,
+        "soc": soc.name,
+        "htp": soc.arch,
         "graphs": {
             name: {
-                "inputs": [_tensor_summary(tensor) for tensor in graph.inputs],
-                "outputs": [_tensor_summary(tensor) for tensor in graph.outputs],
+                "inputs": [summary_of(tensor) for tensor in graph.inputs],
+                "outputs": [summary_of(tensor) for tensor in graph.outputs],
                 "vtcm_mb": graph.vtcm_mb,
                 "dlbc": graph.dlbc,
                 "spill_fill_bytes": graph.spill_fill_bytes,
             }
-            for name, graph in info.graphs.items()
+            for name, graph in (info.graphs.items() if info else ())
         },
     }
 
@@ -113,7 +115,7 @@ def extract_contexts(source: files.PathLike | blob.Bytes, folder: files.PathLike
     delegates = distinct(pte.read(files.read(source)))
     if not delegates:
         raise InvalidInputError("The file has no QNN delegate.")
-    summaries = {name: summary(delegate.data) for name, delegate in delegates.items()}
+    summaries = {name: summary(each.data, each.specs) for name, each in delegates.items()}
     Path(folder).mkdir(parents=True, exist_ok=True)
     for name, delegate in delegates.items():
         files.write(Path(folder, f"{name}.bin"), blob.unwrap(delegate.data))

@@ -1,5 +1,6 @@
 """Runs a file's delegates: QNN's through our binding, and others on ExecuTorch's own runtime."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats.blob import Bytes
 from hexport.backend.formats.specs import Options
+from hexport.backend.host import is_emulated
 from hexport.backend.ir.encoding import Array
 from hexport.backend.qnn.context import Context
 from hexport.backend.qnn.emulator import EmulatedContext, open_blob
@@ -53,6 +55,8 @@ class Delegates:
 
     def _qnn(self, method: str, delegate: Delegate, count: int) -> Run:
         options = Options.from_specs(delegate.specs)
+        if options.protection_domain == "signed" and not is_emulated():
+            warnings.warn("hexport.load runs the file in the unsigned domain.", stacklevel=2)
         if delegate.location not in self._contexts:
             self._contexts[delegate.location] = open_blob(delegate.data, options.performance_mode)
         context = self._contexts[delegate.location]

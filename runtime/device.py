@@ -2,10 +2,11 @@
 
 import contextlib
 import hashlib
+import math
 import secrets
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -14,11 +15,11 @@ import torch
 
 from hexport.backend.errors import DeviceError, InvalidInputError
 from hexport.backend.formats import blob, files
-from hexport.backend.qnn.library import is_newer
 from hexport.backend.socs import Soc, find_soc
-from hexport.runtime import buckets, contexts, pte, pte_edits, runners, tensors
+from hexport.runtime import buckets, pte, pte_edits, runners, tensors
 from hexport.runtime.adb import HOME, Adb, explained, quoted, soc_of
 from hexport.runtime.executor import check_inputs
+from hexport.runtime.fit import require_fit
 from hexport.runtime.sdk import Sdk, runner_files
 
 _VENDOR_SKELS = ("/vendor/lib/rfsa/adsp", "/vendor/dsp/cdsp", "/system/lib/rfsa/adsp", "/dsp")
@@ -47,6 +48,12 @@ class DeviceRun:
     latency: Latency | None
     pushed: list[str]
     """The files that the device did not already have."""
+    later: list[list[torch.Tensor]] = field(default_factory=list)
+    """The outputs of the calls after the first."""
+
+
+def _in_turn(*commands: Sequence[object]) -> str:
+    return " && ".join(quoted(*words) for words in commands)
 
 
 class Device:
@@ -63,24 +70,17 @@ class Device:
         self.soc = find_soc(soc) if soc else soc_of(self._adb)
         self._sdk, self._runner = Sdk.find(sdk), runner and runner_files(runner)
 
-    def _require_fit(self, task: runners.Task) -> None:
-        check_inputs(task.spec, task.inputs)
-        ends = [task.spec.values[index] for index in (*task.spec.inputs, *task.spec.outputs)]
-        if not all(isinstance(end, pte.TensorSpec) and not end.dynamic for end in ends):
-            raise DeviceError("The runners take and give only tensors of fixed shape.")
-        for call in contexts.qnn_calls(task.method, task.spec):
-            if call.info.arch != self.soc.arch:
-                raise DeviceError(
-                    f"The file was built for HTP V{call.info.arch}, and {self.serial} has "
-                    f"V{self.soc.arch}. Lower it again with soc={self.soc.name}."
-                )
-            if is_newer(call.info.qnn_version, self._sdk.version):
-                raise DeviceError(
-                    f"The file was compiled by QNN {call.info.qnn_version}, and the SDK is the "
-                    f"older {self._sdk.version}. Use a newer SDK, or lower with this one."
-                )
+    def describe(self) -> dict[str, str]:
+        """Its make and its software, and nothing that tells one such device from another."""
+        names = "ro.product.model", "ro.soc.model", "ro.build.version.release", "ro.build.id"
+        found = {name: self._adb.shell(quoted("getprop", name))[1] for name in names}
+        runner = self._runner[0].name if self._runner else "qnn-net-run"
+        return found | {"sdk": self._sdk.version, "runner": runner}
 
-    def _choose_runner(self, task: runners.Task) -> runners.ExecutorRunner | runners.NetRunner:
+    def _runner_for(self, task: runners.Task) -> runners.Runner:
+        for inputs in task.calls:
+            check_inputs(task.spec, inputs)
+        require_fit(task.spec, self.soc, self._sdk.version)
         if self._runner:
             return runners.ExecutorRunner(task, self._runner)
         return runners.NetRunner(task, self._sdk.net_runner())
@@ -102,24 +102,22 @@ class Device:
             arrival, place = work / "arriving", places[index]
             self._adb.push(paths[index], arrival)
             steps = [("chmod", 755, arrival), ("mkdir", "-p", place.parent), ("mv", arrival, place)]
-            script = " && ".join(quoted(*step) for step in steps)
-            self._adb.check(script, f"installing {place.name}")
+            self._adb.check(_in_turn(*steps), f"installing {place.name}")
         return places, [paths[index].name for index in missing]
 
     def _execute(
-        self, command: str, libraries: Sequence[PurePosixPath], work: PurePosixPath, timeout: float
+        self,
+        command: list[Any],
+        libraries: Sequence[PurePosixPath],
+        work: PurePosixPath,
+        timeout: float,
     ) -> str:
         folders = list(dict.fromkeys(str(library.parent) for library in libraries))
         skels = ";".join([*folders, *_VENDOR_SKELS])
-        library_path = quoted("export", "LD_LIBRARY_PATH=" + ":".join(folders))
-        limited = quoted("timeout", "-s", "KILL", f"{timeout:.0f}", "sh", "-c")
-        steps = [
-            quoted("cd", work),
-            quoted("mkdir", runners.OUTPUTS),
-            quoted("export", f"ADSP_LIBRARY_PATH={skels}"),
-            f"{limited} {quoted(f'{library_path}; {command}')}",
-        ]
-        script = " && ".join(steps)
+        paths = f"LD_LIBRARY_PATH={':'.join(folders)}", f"ADSP_LIBRARY_PATH={skels}"
+        # Older Android's `timeout` signals only its own child, and `env` becomes the runner.
+        limited = "timeout", "-s", "KILL", f"{timeout:.0f}", "env", *paths, *command
+        script = _in_turn(("cd", work), ("mkdir", runners.OUTPUTS), limited)
         status, said = self._adb.shell(script, timeout + 10, "running the model")
         if status in _TIMED_OUT:
             raise DeviceError(f"The runner did not finish in {timeout:g} s, and was stopped.")
@@ -142,7 +140,8 @@ class Device:
             raise DeviceError(
                 f"{names[0]} has {len(data)} bytes, not {spec.nbytes}. Is the device's disk full?"
             )
-        return tensors.from_bytes(data, spec.dtype, spec.shape)
+        stored = tensors.from_bytes(data, spec.dtype, [math.prod(spec.shape)])
+        return tensors.in_dim_order(stored, spec.shape, spec.dim_order)
 
     def run(
         self,
@@ -151,47 +150,59 @@ class Device:
         method: str = "forward",
         iterations: int = 10,
         timeout: float = 120,
+        then: Sequence[Sequence[Any]] = (),
     ) -> DeviceRun:
-        """Runs once to warm up, then `iterations` times. The outputs are the first run's."""
+        """One process calls the method on `inputs`, from fresh state, and `then` on each of those.
+
+        It repeats the last call `iterations` times, only to time it.
+        """
         data = files.read(source)
-        methods, given = pte.read(data), [tensors.as_tensor(x) for x in inputs]
+        methods = pte.read(data)
         if method not in methods:
             raise InvalidInputError(f"There is no method {method!r}. The file has {list(methods)}.")
-        table, runs = buckets.read(methods).get(method), list[DeviceRun]()
+        calls = [[tensors.as_tensor(x) for x in given] for given in (inputs, *then)]
+        table = buckets.read(methods).get(method)
+        picked = [table.pick(methods, given) if table else (method, given) for given in calls]
+        if len(names := {name for name, _ in picked}) > 1:
+            raise DeviceError(
+                f"These calls need the buckets {', '.join(sorted(names))}, and a runner loads only "
+                "one method in a process."
+            )
+        alone, fitted = pte_edits.for_one_method(data, methods), [given for _, given in picked]
+        task = runners.Task(alone, methods, names.pop(), fitted, max(iterations, 0))
+        result = self._run(task, self._runner_for(task), max(timeout, 1))
+        if not table:
+            return result
+        ends = zip(calls, [result.outputs, *result.later], strict=True)
+        first, *later = (table.cropped(methods, *each) for each in ends)
+        return replace(result, outputs=first, later=later)
 
-        def call(name: str, fitted: list[Any]) -> list[Any]:
-            alone = pte_edits.for_one_method(data, methods)
-            task = runners.Task(alone, methods, name, fitted, 1 + max(iterations, 0))
-            self._require_fit(task)
-            runs.append(self._run(task, self._choose_runner(task), max(timeout, 1)))
-            return runs[0].outputs
-
-        outputs = table.run(methods, given, call) if table else call(method, given)
-        return replace(runs[0], outputs=outputs)
-
-    def _run(
-        self, task: runners.Task, runner: runners.ExecutorRunner | runners.NetRunner, timeout: float
-    ) -> DeviceRun:
+    def _run(self, task: runners.Task, runner: runners.Runner, timeout: float) -> DeviceRun:
         # A folder of its own, so that no other run's outputs can be taken for this one's.
         work, libraries = HOME / "runs" / secrets.token_hex(8), self._sdk.libraries(self.soc.arch)
         with tempfile.TemporaryDirectory(prefix="hexport-") as folder:
             local = Path(folder)
             (model := local / runner.model[0]).write_bytes(runner.model[1])
             (staged := local / work.name).mkdir()
-            for name, tensor in runner.inputs.items():
-                (staged / name).write_bytes(tensors.to_bytes(tensor))
-            (staged / runners.INPUT_LIST).write_text(f"{runner.line}\n" * task.runs)
+            for name, content in runner.files.items():
+                (staged / name).write_bytes(content)
+
+            def outputs_of(call: int) -> list[torch.Tensor]:
+                specs = enumerate(task.spec.values[index] for index in task.spec.outputs)
+                where = work / runners.OUTPUTS, local, said
+                return [self._collect(runner.output_names(call, n), s, *where) for n, s in specs]
+
             try:
                 self._adb.check(quoted("mkdir", "-p", work.parent), "making a folder")
                 self._adb.push(staged, work.parent)
                 needed = [model, *runner.tools, *libraries]
                 (remote, *installed), pushed = self._install(needed, work)
-                command = runner.command(installed[: len(runner.tools)], remote)
-                said = self._execute(command, installed, work, timeout)
-                specs = (task.spec.values[index] for index in task.spec.outputs)
-                wanted = zip(runner.outputs, specs, strict=True)
-                outputs = [self._collect(*each, work, local, said) for each in wanted]
+                tools = installed[: len(runner.tools)]
+                said = self._execute(runner.command(tools, remote), installed, work, timeout)
+                first, *later = map(outputs_of, range(len(task.calls)))
+                if script := runner.timing_script(tools):
+                    _, said = self._adb.shell(f"{quoted('cd', work)} && {script}")
             finally:
                 with contextlib.suppress(DeviceError):
                     self._adb.shell(quoted("rm", "-rf", work), timeout=5)
-        return DeviceRun(outputs, Latency.of(runner.milliseconds(said)), pushed)
+        return DeviceRun(first, Latency.of(runner.milliseconds(said)), pushed, later)

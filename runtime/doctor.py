@@ -10,8 +10,10 @@ from typing import Any
 
 from hexport.backend.errors import DeviceError, HexportError, QnnError
 from hexport.backend.formats import files
+from hexport.backend.host import can_load_qnn, is_emulated
 from hexport.backend.ir import Graph, Node, Operator, Tensor
 from hexport.backend.qnn import compiler, library, worker
+from hexport.backend.qnn.releases import is_newer
 from hexport.backend.socs import DEFAULT_SOC, Soc, find_soc
 from hexport.runtime import adb as bridge
 from hexport.runtime.adb import HOME, soc_of
@@ -79,12 +81,15 @@ def _compiler() -> str:
 def host() -> Iterator[Finding]:
     for name, wanted in _PACKAGES.items():
         yield _attempt(name, functools.partial(_package, name, wanted))
+    if not can_load_qnn():
+        yield Finding("QNN libraries", True, "none here: this host can only drive a device")
+        return
     folder = library.library_folder
     found = _attempt("QNN libraries", lambda: f"{worker.call(compiler.version)} in {folder()}")
     yield found
     if found.ok:
         yield _attempt("compiler", _compiler)
-    if found.ok and not library.is_emulated():
+    if found.ok and not is_emulated():
         yield _attempt("NPU", _npu)
 
 
@@ -107,8 +112,8 @@ def _probe(adb: bridge.Adb, script: str, remedy: str) -> str:
 
 
 def _sdk_version(sdk: Sdk) -> str:
-    ours = worker.call(compiler.version)
-    if library.is_newer(ours, sdk.version):
+    ours = worker.call(compiler.version) if can_load_qnn() else ""
+    if is_newer(ours, sdk.version):
         raise DeviceError(
             f"it is {sdk.version}, too old for files compiled by {ours}. Get a newer SDK, or lower "
             "with this one by setting QNN_SDK_ROOT."

@@ -13,6 +13,7 @@ from hexport.backend.errors import HexportError, InvalidInputError
 from hexport.runtime import kernels
 from hexport.runtime.delegates import Delegates
 from hexport.runtime.pte import SHARED_BUFFER, Indices, MethodSpec, Step, TensorSpec
+from hexport.runtime.tensors import in_dim_order
 
 
 def _zeros(size: int) -> torch.Tensor:
@@ -24,8 +25,7 @@ def _bytes(data: memoryview) -> torch.Tensor:
 
 
 def _viewed(memory: torch.Tensor, spec: TensorSpec) -> torch.Tensor:
-    stored = memory.view(getattr(torch, spec.dtype)).view([spec.shape[a] for a in spec.dim_order])
-    return stored.permute([spec.dim_order.index(axis) for axis in range(len(spec.shape))])
+    return in_dim_order(memory.view(getattr(torch, spec.dtype)), spec.shape, spec.dim_order)
 
 
 def _resizing() -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 from hexport.backend.formats import blob, files
 from hexport.backend.formats.specs import Options
-from hexport.runtime import contexts, pte
+from hexport.runtime import app, contexts, pte
 
 
 def _end(value: Any) -> dict[str, Any]:
@@ -45,9 +45,11 @@ def inspect(source: files.PathLike | blob.Bytes) -> dict[str, Any]:
         return {"kind": "context binary", "bytes": len(data), "methods": {}, "contexts": alone}
     methods = pte.read(data)
     delegates = contexts.distinct(methods).items()
-    found = {name: contexts.summary(d.data) | {"options": _options(d)} for name, d in delegates}
+    found = {n: contexts.summary(d.data, d.specs) | {"options": _options(d)} for n, d in delegates}
+    versions: list[Any] = [each["qnn_version"] for each in found.values() if each["qnn_version"]]
+    needs = {"app": app.needs(methods, versions)} if found else {}
     described = {name: _method(method) for name, method in methods.items()}
-    return {"kind": "pte", "bytes": len(data), "methods": described, "contexts": found}
+    return {"kind": "pte", "bytes": len(data), "methods": described, "contexts": found} | needs
 
 
 def _tensors(label: str, ends: list[dict[str, Any]]) -> list[str]:
@@ -63,6 +65,13 @@ def _tensors(label: str, ends: list[dict[str, Any]]) -> list[str]:
     return [f"    {label:<7}{show(end)}" for end in ends]
 
 
+def _needs(needs: dict[str, Any]) -> list[str]:
+    lines = [f"In Gradle: {line}" for line in needs["gradle"]] + needs["steps"]
+    labels = {"libraries": "QNN's libraries", "backends": "Back ends", "kernels": "CPU kernels"}
+    lines += [f"{label}: {', '.join(needs[key])}" for key, label in labels.items() if needs[key]]
+    return ["the app needs", *(f"    {line}" for line in lines)]
+
+
 def as_text(description: dict[str, Any]) -> str:
     lines = [f"{description['kind']}, {description['bytes']:,} bytes"]
     for name, method in description["methods"].items():
@@ -72,9 +81,10 @@ def as_text(description: dict[str, Any]) -> str:
         lines.append(f"    delegates: {', '.join(method['delegates']) or 'none'}")
         lines.append(f"    on the CPU: {on_cpu or 'nothing'}")
     for name, context in description["contexts"].items():
-        facts = "{soc} (HTP V{htp}), QNN {qnn_version}, {bytes:,} bytes".format(**context)
+        version = context["qnn_version"] or "unknown without Qualcomm's libraries"
+        facts = "{soc} (HTP V{htp}), QNN {0}, {bytes:,} bytes".format(version, **context)
         lines.append(f"context {name}: {facts}")
         for graph_name, graph in context["graphs"].items():
             lines += [f"  graph {graph_name}: {graph['vtcm_mb']} MB of VTCM"]
             lines += [*_tensors("input", graph["inputs"]), *_tensors("output", graph["outputs"])]
-    return "\n".join(lines)
+    return "\n".join(lines + (_needs(description["app"]) if "app" in description else []))

@@ -11,6 +11,7 @@ import torch
 
 from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats.blob import Bytes
+from hexport.backend.host import require_linux
 from hexport.runtime import buckets, contexts, nesting, pte, tensors
 from hexport.runtime.delegates import Delegates
 from hexport.runtime.executor import Executor
@@ -50,6 +51,7 @@ class Model:
                     "load. Run it on a device, or lower without share_weights to check it here."
                 ) from None
             if not copies:
+                require_linux()
                 raise QnnError(
                     f"The NPU cannot run this file. {error} Run `hexport doctor` to find the "
                     "cause, or lower with cpu_copy=True to carry a version for the CPU."

@@ -96,6 +96,16 @@ class MethodSpec:
         return [position for position, index in enumerate(self.inputs) if index in written]
 
     @property
+    def ends(self) -> list[Any]:
+        return [self.values[index] for index in (*self.inputs, *self.outputs)]
+
+    @property
+    def has_state(self) -> bool:
+        """Whether a call can leave something for the next, outside its delegates."""
+        tensors = (value for value in self.values if isinstance(value, TensorSpec))
+        return self.shares_state or any(each.place and each.data is not None for each in tensors)
+
+    @property
     def shares_state(self) -> bool:
         return len(self.buffer_sizes) == SHARED_BUFFER + 1
 

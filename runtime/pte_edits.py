@@ -11,44 +11,48 @@ import numpy as np
 from hexport.backend.formats import blob, checksum
 from hexport.backend.formats.blob import Bytes
 from hexport.backend.formats.flatbuffer import Table
-from hexport.backend.qnn.library import libc
+from hexport.backend.host import trim_heap
 from hexport.runtime.pte import EXTENDED_HEADER, SHARED_BUFFER, MethodSpec
 
 _ALIGNMENT = 256
 
+Contexts = Mapping[bytes, tuple[Any, bytes]]
+"""A binary and its description, by the bytes that stand in for them."""
 
-def _pieces(data: bytearray, contexts: Mapping[bytes, Any]) -> Iterator[Bytes]:
+
+def _pieces(data: bytearray, contexts: Contexts) -> Iterator[Bytes]:
     header_end, base = 8 + EXTENDED_HEADER.size, EXTENDED_HEADER.unpack_from(data, 8)[3]
     places, growth = [], 0
     for segment in Table(data).tables(4):
         start, size = base + segment.number(0, "Uint64"), segment.number(1, "Uint64")
         if growth:
             segment.field(0, "uint64")[0] += growth
-        if binary := size == blob.HEADER_SIZE and contexts.get(bytes(data[start : start + size])):
-            segment.field(1, "uint64")[0] += len(binary)
-            places.append((start, binary, -len(binary) % _ALIGNMENT))
-            growth += len(binary) + places[-1][2]
+        if size == blob.HEADER_SIZE and (found := contexts.get(bytes(data[start : start + size]))):
+            segment.field(1, "uint64")[0] += (added := sum(map(len, found)))
+            places.append((start, *found, -added % _ALIGNMENT))
+            growth += added + places[-1][-1]
     np.frombuffer(data, "uint64", 1, header_end)[0] += growth  # The size of all the segments.
     done = 0
-    for start, binary, padding in places:
-        yield from (data[done:start], blob.header(binary), binary, bytes(padding))
+    for start, binary, description, padding in places:
+        header = blob.header(binary, description)
+        yield from (data[done:start], header, binary, description, bytes(padding))
         if isinstance(binary, mmap.mmap):
             binary.close()
         done = start + blob.HEADER_SIZE
     yield data[done:]
 
 
-def with_contexts(data: Bytes, contexts: Mapping[bytes, Any]) -> bytes:
+def with_contexts(data: Bytes, contexts: Contexts) -> bytes:
     """The finished file, with each empty delegate given its binary. Those are used up.
 
     A large file passes through the disk, so that it and its parts are never both in memory.
     """
-    is_large = sum(map(len, contexts.values())) > blob.LARGEST_IN_MEMORY
+    is_large = sum(len(binary) for binary, _ in contexts.values()) > blob.LARGEST_IN_MEMORY
     with tempfile.TemporaryFile() if is_large else io.BytesIO() as file:
         for piece in checksum.sealed(_pieces(bytearray(data), contexts) if contexts else [data]):
             file.write(piece)
         file.seek(0)
-        libc.malloc_trim(0)
+        trim_heap()
         return file.read()
 
 

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from hexport.backend.errors import DeviceError
 from hexport.backend.formats import files
+from hexport.runtime import app
 
+EXTENSIONS = "libQnnHtpNetRunExtensions.so"
 _ANDROID = "aarch64-android"
 _BACKEND = "libqnn_executorch_backend.so"
 
@@ -39,9 +41,9 @@ class Sdk:
         return found[1]
 
     def libraries(self, arch: int) -> list[Path]:
-        names = ("libQnnHtp.so", "libQnnSystem.so", f"libQnnHtpV{arch}Stub.so")
+        *names, skel = app.libraries(arch)
         needed = [self.root / "lib" / _ANDROID / name for name in names]
-        needed.append(self.root / f"lib/hexagon-v{arch}/unsigned/libQnnHtpV{arch}Skel.so")
+        needed.append(self.root / f"lib/hexagon-v{arch}/unsigned" / skel)
         if missing := [str(path) for path in needed if not path.is_file()]:
             raise DeviceError(
                 f"The SDK lacks {', '.join(missing)}. Use one that supports HTP V{arch}."
@@ -49,11 +51,13 @@ class Sdk:
         return needed
 
     def net_runner(self) -> list[Path]:
-        """qnn-net-run, then the tool that reads its timings if the SDK has that."""
-        tools = [self.root / "bin" / _ANDROID / n for n in ("qnn-net-run", "qnn-profile-viewer")]
-        if not tools[0].is_file():
-            raise DeviceError(f"There is no {tools[0]}. Give ExecuTorch's runner with --runner.")
-        return [tool for tool in tools if tool.is_file()]
+        """qnn-net-run, its library for HTP's options, and any tool that reads its timings."""
+        tools = self.root / "bin" / _ANDROID
+        viewer = tools / "qnn-profile-viewer"
+        needed = [tools / "qnn-net-run", self.root / "lib" / _ANDROID / EXTENSIONS]
+        for path in (path for path in needed if not path.is_file()):
+            raise DeviceError(f"There is no {path}. Give ExecuTorch's runner with --runner.")
+        return needed + [viewer] * viewer.is_file()
 
 
 def runner_files(runner: files.PathLike) -> list[Path]:
@@ -63,4 +67,7 @@ def runner_files(runner: files.PathLike) -> list[Path]:
         raise DeviceError(f"There is no runner at {path}.")
     builds = [folder / "backends" / "qualcomm" for folder in path.resolve().parents[:4]]
     libraries = (folder / _BACKEND for folder in (path.parent, *builds))
-    return [path, *[library for library in libraries if library.is_file()][:1]]
+    found = [library for library in libraries if library.is_file()][:1]
+    if not found and _BACKEND.encode() in path.read_bytes():
+        raise DeviceError(f"{path} needs {_BACKEND}. Copy it there from the same build.")
+    return [path, *found]

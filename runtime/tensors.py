@@ -37,3 +37,9 @@ def from_bytes(data: Bytes, dtype: str, shape: Sequence[int]) -> torch.Tensor:
     if not data:
         return torch.empty(tuple(shape), dtype=kind)
     return torch.frombuffer(bytearray(data), dtype=kind).reshape(tuple(shape))
+
+
+def in_dim_order(flat: torch.Tensor, shape: Sequence[int], order: Sequence[int]) -> torch.Tensor:
+    """A view of elements that are stored with their axes in that order."""
+    stored = flat.view([shape[axis] for axis in order])
+    return stored.permute([order.index(axis) for axis in range(len(shape))])

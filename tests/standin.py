@@ -9,12 +9,14 @@ import argparse
 import contextlib
 import io
 import json
+import math
 import os
 import queue
 import socketserver
 import struct
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from pathlib import Path
@@ -22,7 +24,8 @@ from pathlib import Path
 import numpy as np
 import stock
 
-from hexport.backend.qnn.context import Context
+from hexport.backend.errors import HexportError
+from hexport.backend.qnn.emulator import EmulatedContext
 from hexport.runtime import pte, tensors
 
 _HEADER = struct.Struct("<4s5I")
@@ -32,7 +35,8 @@ _ONE_RUN_AT_A_TIME = threading.Lock()
 _CLIENT = """#!{python} -S
 import json, os, socket, sys
 with socket.create_connection(("127.0.0.1", int(os.environ["STANDIN_PORT"]))) as link:
-    link.sendall(json.dumps([sys.argv, os.getcwd(), dict(os.environ)]).encode() + b"\\n")
+    request = [sys.argv, os.getcwd(), dict(os.environ, PID=str(os.getpid()))]
+    link.sendall(json.dumps(request).encode() + b"\\n")
     status, said = json.load(link.makefile())
 print(said, file=sys.stderr)
 sys.exit(status)
@@ -41,7 +45,7 @@ sys.exit(status)
 
 def make_sdk(root, version="2.49.40", archs=(73, 75)):
     """The layout of Qualcomm's SDK, with ExecuTorch's runner in it too."""
-    libraries = ["aarch64-android/libQnnHtp.so", "aarch64-android/libQnnSystem.so"]
+    libraries = [f"aarch64-android/libQnn{n}.so" for n in ("Htp", "System", "HtpNetRunExtensions")]
     for arch in archs:
         libraries += [
             f"aarch64-android/libQnnHtpV{arch}Stub.so",
@@ -56,6 +60,10 @@ def make_sdk(root, version="2.49.40", archs=(73, 75)):
     return root
 
 
+class Abort(Exception):
+    """The tool would have failed, saying this."""
+
+
 def _flags(argv, values, switches=()):
     parser = argparse.ArgumentParser(allow_abbrev=False, exit_on_error=False)
     for name in values:
@@ -66,22 +74,28 @@ def _flags(argv, values, switches=()):
 
 
 def _executor_runner(argv, cwd):
-    flags = _flags(
-        argv, "model_path input_list_path output_folder_path method_index iteration warm_up".split()
-    )
-    data = (cwd / flags.model_path).read_bytes()
+    values = "model_path input_list_path output_folder_path method_index iteration warm_up".split()
+    flags = _flags(argv, values, ["shared_buffer"])
+    data, calls = (cwd / flags.model_path).read_bytes(), []
     name, method = list(pte.read(data).items())[int(flags.method_index)]
-    specs, calls = [method.values[index] for index in method.inputs], []
+    for backend in {each.backend for each in method.delegates} - {"QnnBackend"}:
+        if backend not in Path(argv[0]).read_text():
+            raise Abort(f"Backend {backend} is not registered.")
+
+    def read(file, spec):
+        """It knows no strides: a file holds the tensor as the program stores it."""
+        flat = tensors.from_bytes((cwd / file).read_bytes(), spec.dtype, [math.prod(spec.shape)])
+        return tensors.in_dim_order(flat, spec.shape, spec.dim_order)
+
     for line in (cwd / flags.input_list_path).read_text().splitlines():
-        raws = zip(line.split(" "), specs, strict=True)
-        calls.append(
-            (name, [tensors.from_bytes((cwd / f).read_bytes(), s.dtype, s.shape) for f, s in raws])
-        )
-    for sample, outputs in enumerate(stock.run_calls(data, calls)):
-        for index, output in enumerate(outputs):
-            (cwd / flags.output_folder_path / f"output_{sample}_{index}.raw").write_bytes(
-                tensors.to_bytes(output)
-            )
+        raws = zip(line.split(" "), method.inputs, strict=True)
+        calls.append((name, [read(file, method.values[index]) for file, index in raws]))
+    each = int(flags.warm_up) + int(flags.iteration)  # All of these advance the state.
+    answers = stock.run_calls(data, [call for call in calls for _ in range(each)])
+    for sample, outputs in enumerate(answers[each - 1 :: each]):
+        for position, (output, index) in enumerate(zip(outputs, method.outputs, strict=True)):
+            raw = tensors.to_bytes(output.permute(method.values[index].dim_order))
+            (cwd / flags.output_folder_path / f"output_{sample}_{position}.raw").write_bytes(raw)
     times = [
         f"I 00:00 executorch] 1 inference took {ms} ms, avg {ms} ms" for ms in _times(len(calls))
     ]
@@ -96,17 +110,19 @@ def _times(count):
 
 
 def _net_run(argv, cwd):
-    values = "backend retrieve_context input_list output_dir profiling_level".split()
+    values = "backend retrieve_context input_list output_dir profiling_level config_file".split()
     flags = _flags(argv, values, ["use_native_input_files", "use_native_output_files"])
-    context = Context((cwd / flags.retrieve_context).read_bytes())
-    ((name, graph),) = context.info.graphs.items()
-    lines = (cwd / flags.input_list).read_text().splitlines()
+    context = EmulatedContext((cwd / flags.retrieve_context).read_bytes())
+    lists = zip(context.info.graphs.items(), flags.input_list.split(","), strict=True)
+    (((name, graph), listed),) = (pair for pair in lists if pair[1] != "__")
+    lines = (cwd / listed).read_text().splitlines()
+    own = cwd / flags.output_dir / (name if len(context.info.graphs) > 1 else "")
     for sample, line in enumerate(lines):
         inputs = {
             key: np.fromfile(cwd / file, np.uint8)
             for key, file in (entry.split(":=") for entry in line.split())
         }
-        (folder := cwd / flags.output_dir / f"Result_{sample}").mkdir()
+        (folder := own / f"Result_{sample}").mkdir(parents=True)
         for tensor, output in zip(graph.outputs, context.run(name, inputs), strict=True):
             output.tofile(folder / f"{tensor.name}_native.raw")
     rows = (
@@ -125,7 +141,6 @@ def _profile_viewer(argv, cwd):
 _TOOLS = {
     "qnn_executor_runner": _executor_runner,
     "qnn-net-run": _net_run,
-    "qnn-profile-viewer": _profile_viewer,
 }
 
 
@@ -220,8 +235,9 @@ class StandIn:
     def __init__(self, root, soc="QCS9100", authorized=True):
         self.root, self.authorized, self.links = root, authorized, []
         self.fault = None
-        """hang, silent, crash, short, full or unplug."""
-        self.runs = 0
+        """hang, silent, crash, short, wrong, full or unplug."""
+        self.runs, self.processes, self.command, self.configuration = 0, [], None, None
+        """Of the last runner. The configuration is what qnn-net-run's extensions were told."""
         for folder in (*_FOLDERS, "/bin"):
             (root / folder[1:]).mkdir(parents=True)
         (root / "vendor/lib64/libcdsprpc.so").touch()
@@ -230,6 +246,9 @@ class StandIn:
             f"#!/bin/sh\ncase $1 in ro.soc.model) echo {soc};; *abi) echo arm64-v8a;; esac\n"
         )
         getprop.chmod(0o755)
+        # Before toybox 0.8.9, Android's signals only its own child.
+        (root / "bin/timeout").write_text('#!/bin/sh\nexec /usr/bin/timeout --foreground "$@"\n')
+        (root / "bin/timeout").chmod(0o755)
         self._servers = _Server(_Link, self), _Server(_Tool, self)
         self.serial = f"127.0.0.1:{self._servers[0].server_address[1]}"
 
@@ -243,14 +262,17 @@ class StandIn:
             "PATH": f"{self.root}/bin:/usr/bin:/bin",
             "STANDIN_PORT": str(self._servers[1].server_address[1]),
         }
-        done = subprocess.run(
+        said = tempfile.TemporaryFile()  # noqa: SIM115 - a pipe would wait for what is left running
+        subprocess.run(
             ["sh", "-c", self._moved(command)],
             cwd=self.root,
             env=environment,
-            capture_output=True,
+            stdout=said,
+            stderr=said,
             check=False,
         )
-        return done.stdout + done.stderr
+        said.seek(0)
+        return said.read()
 
     def sync(self, stream):
         def packet():
@@ -286,11 +308,21 @@ class StandIn:
                 any(Path(folder).glob(pattern)) for folder in environment[variable].split(separator)
             )
 
+        if Path(argv[0]).name == "qnn-profile-viewer":
+            return 0, _profile_viewer(argv, cwd)
         if not (
             has("LD_LIBRARY_PATH", ":", "libQnnHtpV*Stub.so")
             and has("ADSP_LIBRARY_PATH", ";", "*Skel.so")
         ):
             return 1, "Failed to load skel, error: 4000"
+        self.command = argv
+        self.processes.append(int(environment["PID"]))
+        if "--config_file" in argv:
+            config = json.loads((cwd / argv[argv.index("--config_file") + 1]).read_text())
+            extensions = config["backend_extensions"]
+            if not has("LD_LIBRARY_PATH", ":", extensions["shared_library_path"]):
+                return 1, "Unable to load backend extensions lib"
+            self.configuration = json.loads((cwd / extensions["config_file_path"]).read_text())
         if self.fault == "hang":
             time.sleep(30)
         if self.fault == "unplug":
@@ -299,9 +331,14 @@ class StandIn:
             return (139, "Segmentation fault") if self.fault == "crash" else (0, "")
         with _ONE_RUN_AT_A_TIME:
             self.runs += 1
-            said = _TOOLS[Path(argv[0]).name](argv, cwd)
+            try:
+                said = _TOOLS[Path(argv[0]).name](argv, cwd)
+            except (Abort, HexportError, RuntimeError) as error:
+                return 134, str(error)
         for output in cwd.glob("outputs/**/*.raw") if self.fault == "short" else ():
             output.write_bytes(output.read_bytes()[:3])
+        for output in cwd.glob("outputs/**/*.raw") if self.fault == "wrong" else ():
+            output.write_bytes(bytes(output.stat().st_size))
         return 0, said
 
     def close(self):

@@ -14,11 +14,12 @@ from hexport.backend.compile.emulation import emulate
 from hexport.backend.compile.simulation import simulate
 from hexport.backend.errors import QnnError
 from hexport.backend.formats.specs import Options
+from hexport.backend.host import is_emulated
 from hexport.backend.ir.conversion import Tensors
 from hexport.backend.ir.graph import FLOAT, Graph, Node, Refusals
 from hexport.backend.qnn import worker
 from hexport.backend.qnn.compiler import Compiled
-from hexport.backend.qnn.library import is_emulated, library_folder
+from hexport.backend.qnn.library import library_folder
 
 Built = tuple[Compiled, str] | None
 

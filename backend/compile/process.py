@@ -7,15 +7,20 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from hexport.backend.compile.stored_types import Validator
+from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats.specs import Options
+from hexport.backend.host import trim_heap
 from hexport.backend.ir import HALF, Array, ChannelEncoding, Graph, Node, Tensor, ops
 from hexport.backend.ir.conversion import torch_dtype
 from hexport.backend.qnn import compiler, context, worker
 from hexport.backend.qnn.compiler import Compiled, Estimate
-from hexport.backend.qnn.library import libc, library_folder
+from hexport.backend.qnn.library import library_folder
+from hexport.backend.qnn.releases import require_loadable
 from hexport.backend.socs import ESTIMATED_SOCS, Soc, find_soc
 
 _LARGEST_SENT_TO_VALIDATE = 64
+_KNOWN_TO_LACK_FP16 = {68: "QCM6490", 73: "SM8635", 81: "SW6100"}
+_MOST_GRAPHS_THAT_SHARE = 64
 _PATIENCE_SECONDS = 3600  # The emulator takes a minute for ten billion multiplications.
 _estimated = WeakKeyDictionary[Graph, tuple[Hashable, Compiled]]()
 """What a search has compiled, in case it is the one chosen."""
@@ -45,6 +50,13 @@ def version() -> str:
     return _version(library_folder())
 
 
+def start(options: Options) -> None:
+    """The compiler loads while the caller goes on. An app that is too old for it fails now."""
+    worker.start()
+    if options.app_qnn:
+        require_loadable(version(), options.app_qnn)
+
+
 @functools.cache
 def _verdicts(*library_and_soc: Hashable) -> dict[Hashable, str | None]:
     return {}
@@ -66,6 +78,8 @@ def _take_constants(graph: Graph) -> dict[Tensor, Callable[[], Array]]:
 
 def _verdict(soc: Soc, verdicts: dict[Hashable, str | None], node: Node) -> str | None:
     if (key := signature(node)) not in verdicts:
+        if not soc.fp16:  # The compiler grants fp16 to some chips that may lack it.
+            soc = find_soc(_KNOWN_TO_LACK_FP16.get(soc.arch, soc))
         bare = Graph(nodes=[node]).copy()
         taken = _take_constants(bare).items()
         small = {t: value() if t.size <= _LARGEST_SENT_TO_VALIDATE else None for t, value in taken}
@@ -88,7 +102,7 @@ def validator(soc: Soc) -> Validator:
 
 def has_fp16(soc: Soc) -> bool:
     trial = Node(ops.Relu, [Tensor((1,), HALF)], [Tensor((1,), HALF)])
-    return _verdict(soc, _verdicts(library_folder(), soc), trial) is None
+    return soc.fp16 and _verdict(soc, _verdicts(library_folder(), soc), trial) is None
 
 
 def compile_graphs(graphs: Mapping[str, Graph], options: Options) -> Compiled:
@@ -96,7 +110,9 @@ def compile_graphs(graphs: Mapping[str, Graph], options: Options) -> Compiled:
         chip, compiled = _estimated.pop(graphs["forward"])
         if chip == (options.target, options.dlbc):
             return compiled
-    libc.malloc_trim(0)  # Deriving weights leaves holes in the heap.
+    if options.share_weights and len(graphs) > _MOST_GRAPHS_THAT_SHARE:
+        raise InvalidInputError(f"At most {_MOST_GRAPHS_THAT_SHARE} methods can share weights.")
+    trim_heap()  # Deriving weights leaves holes in the heap.
     work = sum(len(graph.nodes) / 5 + graph.weight_bytes / 1e6 for graph in graphs.values())
     bare = {name: graph.copy() for name, graph in graphs.items()}
     constants = {t: value for graph in bare.values() for t, value in _take_constants(graph).items()}

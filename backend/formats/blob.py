@@ -1,4 +1,4 @@
-"""A delegate's bytes in a .pte: the stock runtime's header, then a context binary."""
+"""A delegate's bytes: the stock runtime's header, a context binary, and our description."""
 
 import secrets
 import struct
@@ -15,18 +15,20 @@ HEADER_SIZE = 256
 _STOCK = struct.Struct("<IqQ")  # Magic, signature, length.
 _OURS = struct.Struct("<8sI")  # In the stock header's padding: a mark, and the binary's CRC-32.
 _MARK = b"hexport1"
+_DESCRIBED = struct.Struct("<II")  # After that: the description's length, and its CRC-32.
 
 
-def header(binary: Bytes) -> bytes:
+def header(binary: Bytes, description: bytes = b"") -> bytes:
     if len(binary) >= 2**32:
         raise LoweringError("A context binary must be under 4 GiB. Lower max_context_mb.")
     # The stock runtime takes delegates of one signature to be one, and frees them together.
     stock = _STOCK.pack(_MAGIC, secrets.randbits(63), len(binary))
-    return (stock + _OURS.pack(_MARK, zlib.crc32(binary))).ljust(HEADER_SIZE, b"\0")
+    described = _DESCRIBED.pack(len(description), zlib.crc32(description))
+    return (stock + _OURS.pack(_MARK, zlib.crc32(binary)) + described).ljust(HEADER_SIZE, b"\0")
 
 
-def wrap(binary: Bytes) -> bytes:
-    return header(binary) + binary
+def wrap(binary: Bytes, description: bytes = b"") -> bytes:
+    return b"".join([header(binary, description), binary, description])
 
 
 def is_wrapped(blob: Bytes) -> bool:
@@ -49,3 +51,14 @@ def unwrap(blob: Bytes) -> memoryview:
     if mark == _MARK and checksum != zlib.crc32(binary):
         raise InvalidInputError("A context binary is damaged: its checksum does not match.")
     return binary
+
+
+def description(blob: Bytes) -> memoryview:
+    """It follows the binary, where the stock runtime never reads. Older files have none."""
+    if not has_checksum(blob):
+        return memoryview(b"")
+    length, checksum = _DESCRIBED.unpack_from(blob, _STOCK.size + _OURS.size)
+    found = memoryview(blob)[HEADER_SIZE + _STOCK.unpack_from(blob)[2] :][:length]
+    if zlib.crc32(found) != checksum:
+        raise InvalidInputError("A context's description is damaged: its checksum does not match.")
+    return found

@@ -1,6 +1,7 @@
 """The options of a delegate, and the flatbuffer in which the stock runtime reads them."""
 
 import json
+import re
 import typing
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
@@ -18,6 +19,11 @@ if TYPE_CHECKING:
 
 KEY = "qnn_compile_spec"
 MAX_CONTEXT_MB = 4095
+_FIRST_ARCH_THAT_SHARES = 73
+SHARED_BUFFER_NEEDS = (
+    "shared_buffer saves a copy only where inputs and outputs are left out of the memory plan, and "
+    "a C++ app passes memory from QnnExecuTorchAllocCustomMem for each. Java's Module cannot."
+)
 
 PerformanceMode = Literal[
     "default", "sustained_high_performance", "burst", "high_performance", "power_saver",
@@ -36,7 +42,7 @@ _HTP, _FP16, _LOG_ERRORS = 2, 1, 1
 _OUR_SLOT = 47
 _OUR_OPTIONS = (
     "rewrites skip_passes print_passes tune share_weights max_context_mb compile_timeout "
-    "hvx_threads"
+    "hvx_threads app_qnn"
 )
 
 
@@ -62,6 +68,7 @@ class Options:
     """Off by default: the stock runtime ties it to the first context that the process loaded."""
     max_context_mb: float = 1024
     compile_timeout: float | None = None
+    app_qnn: str | None = None
     spill_fill_bytes: int = 0
     """The buffer that a method's contexts share. hexport sets it."""
     foreign: bool = False
@@ -86,6 +93,9 @@ class Options:
                 f"hvx_threads must be from 1 to {most} on {self.soc.name}, "
                 f"not {self.hvx_threads!r}."
             )
+        app = self.app_qnn
+        if app is not None and not (isinstance(app, str) and re.fullmatch(r"\d+(\.\d+){1,3}", app)):
+            raise InvalidInputError(f'app_qnn must be a version such as "2.37", not {app!r}.')
         if not 0 < self.max_context_mb <= MAX_CONTEXT_MB:
             raise InvalidInputError(f"max_context_mb must be above 0 and at most {MAX_CONTEXT_MB}.")
 
@@ -98,7 +108,13 @@ class Options:
     def create(cls, soc: str | Soc, **options: Any) -> "Options":
         if unknown := sorted(options.keys() - cls.names()):
             raise InvalidInputError(f"Unknown option {unknown[0]}. Use {', '.join(cls.names())}.")
-        return cls(find_soc(soc), **options)
+        made = cls(find_soc(soc), **options)
+        if made.share_weights and made.soc.arch < _FIRST_ARCH_THAT_SHARES:
+            raise InvalidInputError(
+                f"share_weights needs HTP V{_FIRST_ARCH_THAT_SHARES} or newer, and {made.soc.name} "
+                f"has V{made.soc.arch}."
+            )
+        return made
 
     @property
     def target(self) -> Soc:

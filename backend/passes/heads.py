@@ -162,8 +162,8 @@ class _Heads:
             keys = _joined_head(g, self.key, index, 3)
             return self._multiply(first, self._rows(self.query, index).stored(), keys)
         query = _joined_head(g, self.query, index, 3).stored()
-        keys = (_head(part, index) for part in _parts(g, self.key, 3))
-        parts = [g.value(self._multiply(first, query, each)) for each in keys]
+        pieces = (_head(part, index) for part in _parts(g, self.key, 3))
+        parts = [g.value(self._multiply(first, query, each)) for each in pieces]
         return g.joined(parts, 3, first.output).stored()
 
     def _mixed(self, weights: Tensor, index: int) -> Tensor:

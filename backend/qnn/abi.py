@@ -89,7 +89,6 @@ Status QnnInterface_getProviders(Provider ***, u32 *);
 Status QnnSystemInterface_getProviders(SystemProvider ***, u32 *);
 int vsnprintf(char *, size_t, const char *, void *);
 int mallopt(int, int);
-int malloc_trim(size_t);
 """)
 
 LOG_CALLBACK = "void(const char *, u32, uint64_t, void *)"

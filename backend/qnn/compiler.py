@@ -2,17 +2,19 @@
 
 import functools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from hexport.backend.errors import QnnError
-from hexport.backend.ir import Array, Graph, Node, Tensor
+from hexport.backend.host import trim_heap
+from hexport.backend.ir import HALF, Array, Graph, Node, Tensor
 from hexport.backend.qnn.abi import Role, ffi
-from hexport.backend.qnn.library import configs, htp, libc
+from hexport.backend.qnn.description import ContextInfo
+from hexport.backend.qnn.library import configs, htp
 from hexport.backend.qnn.marshal import Marshaller
-from hexport.backend.qnn.system import ContextInfo, describe
+from hexport.backend.qnn.system import describe
 from hexport.backend.socs import Soc
 
 _OPTIMIZATION, _VTCM, _HVX_THREADS = 1, 3, 6
@@ -104,7 +106,7 @@ def _add_graph(
     ])  # fmt: skip
     handle = library.create("create_graph", context, name.encode(), options)
     _send(handle, graph, constants)
-    libc.malloc_trim(0)  # QNN has its own copy of the constants now, and its peak is still to come.
+    trim_heap()  # QNN has its own copy of the constants now, and its peak is still to come.
     profile = library.create("create_profile", library.backend, _BASIC_PROFILE)
     try:
         library.call("finalize", handle, profile, ffi.NULL)
@@ -118,8 +120,8 @@ def _add_graph(
 
 
 def op_name(index: int, node: Node) -> str:
-    """What a device profile calls the node."""
-    return f"{node.origin or node.op}_{index}"
+    """What a device profile calls the node. ExecuTorch finds it by any name that is part of it."""
+    return f"{node.origin or node.op}_Q{index:06}"
 
 
 def compile_context(
@@ -144,7 +146,8 @@ def compile_context(
         del binary[size[0] :]
     finally:
         library.free_context(context)
-    info = describe(binary)
+    halves = (t.dtype == HALF for graph in graphs.values() for t in graph.tensors())
+    info = replace(describe(binary), uses_fp16=any(halves))
     for name, graph in graphs.items():
         # The stock runtime hands out results in the binary's order, whatever their names.
         if [t.name for t in info.graphs[name].outputs] != [t.name for t in graph.outputs]:

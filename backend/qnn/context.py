@@ -10,12 +10,15 @@ import numpy as np
 
 from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats import blob
+from hexport.backend.host import is_emulated
 from hexport.backend.ir.encoding import Array
 from hexport.backend.qnn import power
 from hexport.backend.qnn.abi import Role, ffi
-from hexport.backend.qnn.library import htp, is_emulated, is_newer
+from hexport.backend.qnn.description import ContextInfo, GraphInfo
+from hexport.backend.qnn.library import htp
 from hexport.backend.qnn.marshal import Marshaller
-from hexport.backend.qnn.system import ContextInfo, GraphInfo, describe
+from hexport.backend.qnn.releases import is_newer
+from hexport.backend.qnn.system import describe
 from hexport.backend.socs import Soc
 
 
@@ -64,7 +67,9 @@ class Context:
             resources.callback(_free, handle[0], data)
             self._graphs = {n: _LoadedGraph(handle[0], n, g) for n, g in self.info.graphs.items()}
             if not emulated:
-                resources.enter_context(power.vote(performance_mode))
+                resources.enter_context(
+                    power.vote(library.power_api(), performance_mode, self.info.arch)
+                )
 
     def run(self, name: str, inputs: Mapping[str, Array]) -> list[Array]:
         """The inputs may be of any shape and type that has the right bytes."""

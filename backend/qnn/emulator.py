@@ -13,11 +13,12 @@ from collections.abc import Iterator, Mapping
 
 from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats import blob
+from hexport.backend.host import is_emulated
 from hexport.backend.ir.encoding import Array
 from hexport.backend.qnn import worker
 from hexport.backend.qnn.context import Context
-from hexport.backend.qnn.library import is_emulated
-from hexport.backend.qnn.system import ContextInfo, describe
+from hexport.backend.qnn.description import ContextInfo, from_json
+from hexport.backend.qnn.system import describe
 
 _emulator = worker.Worker("Qualcomm's emulator")
 _numbers = itertools.count()
@@ -92,6 +93,8 @@ class EmulatedContext:
 def describe_blob(data: blob.Bytes) -> ContextInfo:
     """Bytes with no checksum are read in a child, where damage can do no harm."""
     binary = blob.unwrap(data)
+    if stored := from_json(blob.description(data)):
+        return stored
     if blob.has_checksum(data):
         return describe(binary)
     try:

@@ -12,10 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from hexport.backend.errors import QnnError
+from hexport.backend.host import is_emulated, require_linux
 from hexport.backend.qnn import abi
 from hexport.backend.qnn.abi import ffi
+from hexport.backend.qnn.releases import release
 from hexport.backend.socs import Soc
 
+_PACKAGE = "onnxruntime_qnn"
 _API_MAJOR = 2
 _LOG_ERRORS = 1
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
@@ -35,25 +38,15 @@ _MEANINGS = {
     30010: "the context binary is not valid",
 }
 
-libc = ffi.dlopen(None)
-
-
-def is_emulated() -> bool:
-    """Whether graphs run on Qualcomm's emulator, as they do on x86-64, and not on an NPU."""
-    return platform.machine() == "x86_64"
-
 
 def library_folder() -> Path:
-    if platform.system() != "Linux" or platform.machine() not in _SDK_FOLDERS:
-        raise QnnError(
-            f"Qualcomm's libraries need Linux on x86-64 or aarch64, and this is "
-            f"{platform.system()} on {platform.machine()}. Use a Linux container or WSL."
-        )
+    require_linux()
     if folder := os.environ.get("HEXPORT_QNN_LIBS"):
-        return Path(folder)
+        installed = Path(folder, _PACKAGE)  # As `pip install --target` leaves it.
+        return installed if installed.is_dir() else Path(folder)
     if sdk := os.environ.get("QNN_SDK_ROOT"):
         return Path(sdk, "lib", _SDK_FOLDERS[platform.machine()])
-    package = importlib.util.find_spec("onnxruntime_qnn")
+    package = importlib.util.find_spec(_PACKAGE)
     if package is None or package.origin is None:
         raise QnnError("Qualcomm's libraries are missing. Run: pip install onnxruntime-qnn==2.5.0")
     return Path(package.origin).parent
@@ -61,17 +54,6 @@ def library_folder() -> Path:
 
 def text(pointer: Any) -> str:
     return str(ffi.string(pointer).decode(errors="replace")) if pointer else ""
-
-
-def release(build: str) -> str:
-    """The release, such as 2.49.40, in a build id such as v2.49.40.260731."""
-    return ".".join(re.findall(r"\d+", build)[:3])
-
-
-def is_newer(first: str, second: str) -> bool:
-    """A context binary loads on its own release of QNN and later ones. Patches do not count."""
-    ranks = ([int(part) for part in version.split(".")[:2] if part] for version in (first, second))
-    return next(ranks) > next(ranks)
 
 
 def configs(options: Sequence[Sequence[int]]) -> tuple[Any, list[Any]]:
@@ -135,14 +117,14 @@ class Htp(Library):
         build = ffi.new("char **")
         self.call("build_id", build)
         self.version = release(text(build[0]))
-        self.lock = threading.RLock()
+        self.lock, self._libc = threading.RLock(), ffi.dlopen(None)
         self._callback = ffi.callback(abi.LOG_CALLBACK, self._record)
         self._log = self.create("create_log", self._callback, _LOG_ERRORS)
         self.backend = self.create("create_backend", self._log, ffi.NULL)
 
     def _record(self, pattern: Any, level: int, time: int, arguments: Any) -> None:
         line = ffi.new("char[512]")
-        libc.vsnprintf(line, len(line), pattern, arguments)
+        self._libc.vsnprintf(line, len(line), pattern, arguments)
         self.messages.append(re.sub(r"^.*(<E>|ERROR:)\s*", "", text(line).strip()))
 
     def create_device(self, soc: Soc | None) -> Any:
@@ -151,17 +133,22 @@ class Htp(Library):
         options, _memory = configs([(0, soc.id, soc.id)] if soc else [])
         return self.create("create_device", self._log, options)
 
+    def power_api(self) -> Any:
+        found = ffi.new("PowerApi **")
+        self.call("power_api", found)
+        return found[0]
+
     def free_context(self, handle: Any) -> None:
         """The emulator reads a graph just after freeing it, so that memory must still be mapped.
 
         It only ever runs in a child process, whose allocator is ours to set.
         """
         if is_emulated():
-            libc.mallopt(_TRIM_THRESHOLD, -1)
+            self._libc.mallopt(_TRIM_THRESHOLD, -1)
         self.call("free_context", handle, ffi.NULL)
         if is_emulated():
-            libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
-            libc.mallopt(_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
+            self._libc.mallopt(_TRIM_THRESHOLD, 2 * _LARGEST_FROM_HEAP)
+            self._libc.mallopt(_MMAP_THRESHOLD, _LARGEST_FROM_HEAP)
 
 
 _opening = threading.Lock()

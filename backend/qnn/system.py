@@ -1,48 +1,29 @@
 """Reads what a context binary says about itself."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats.blob import Bytes
-from hexport.backend.ir import Encoding, Tensor
+from hexport.backend.ir import Tensor
 from hexport.backend.qnn import abi
 from hexport.backend.qnn.abi import ffi
-from hexport.backend.qnn.library import release, system, text
+from hexport.backend.qnn.description import ContextInfo, GraphInfo, end_of
+from hexport.backend.qnn.library import system, text
+from hexport.backend.qnn.releases import release
 
 _INFO_VERSION = 3
 _DTYPES = {code: dtype for dtype, code in abi.PLAIN_TYPES.items()}
 
 
-@dataclass(frozen=True)
-class GraphInfo:
-    inputs: list[Tensor]
-    outputs: list[Tensor]
-    ids: dict[str, int]
-    """QNN's number for each input and output, by name."""
-    spill_fill_bytes: int
-    vtcm_mb: int
-    dlbc: bool
-
-
-@dataclass(frozen=True)
-class ContextInfo:
-    qnn_version: str
-    soc_id: int
-    arch: int
-    graphs: dict[str, GraphInfo]
-
-
 def _tensor(struct: Any) -> Tensor:
-    name, shape = text(struct.name), tuple(struct.shape[0 : struct.rank])
+    name, shape = text(struct.name), list(struct.shape[0 : struct.rank])
     if struct.type in _DTYPES:
-        return Tensor(shape, _DTYPES[struct.type], name=name)
+        return end_of(name, shape, _DTYPES[struct.type])
     dtype = _DTYPES.get(struct.type - abi.FIXED_POINT)
     if dtype is None or struct.quantization.kind != abi.Quantization.WHOLE:
         raise InvalidInputError(f"Tensor {name} has a type that PyTorch lacks ({struct.type:#x}).")
     step = struct.quantization.whole
-    encoding = Encoding(dtype.itemsize * 8, step.scale, -step.offset, dtype.kind == "i")
-    return Tensor(shape, dtype, encoding, name=name)
+    return end_of(name, shape, dtype, step.scale, -step.offset)
 
 
 def _graph(struct: Any) -> GraphInfo:

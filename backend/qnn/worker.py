@@ -4,7 +4,7 @@ The child also swallows what the library prints.
 """
 
 import atexit
-import fcntl
+import contextlib
 import itertools
 import os
 import pickle
@@ -17,7 +17,8 @@ from subprocess import DEVNULL, PIPE, Popen
 from typing import IO, Any, TypeVar
 
 from hexport.backend.errors import QnnError
-from hexport.backend.qnn.library import libc, library_folder
+from hexport.backend.host import after_fork, trim_heap
+from hexport.backend.qnn.library import library_folder
 
 T = TypeVar("T")
 
@@ -34,8 +35,10 @@ class WorkerDiedError(QnnError):
 def _above_standard_streams(pipe: IO[bytes] | None, mode: str) -> IO[bytes]:
     """If the program has closed a standard stream, a new pipe would get what is printed to it."""
     assert pipe
-    with pipe:
-        return os.fdopen(fcntl.fcntl(pipe, fcntl.F_DUPFD_CLOEXEC, 3), mode)
+    with pipe, contextlib.ExitStack() as lower:
+        while (number := os.dup(pipe.fileno())) < 3:
+            lower.callback(os.close, number)
+        return os.fdopen(number, mode)
 
 
 def _environment() -> dict[str, str]:
@@ -84,7 +87,7 @@ class Worker:
         self._child: _Child | None = None
         self._inherited: list[_Child] = []
         atexit.register(self._kill)
-        os.register_at_fork(after_in_child=self._leave_to_parent)
+        after_fork(self._leave_to_parent)
 
     def _leave_to_parent(self) -> None:
         if self._child:
@@ -165,4 +168,4 @@ def serve() -> None:
         pickle.dump(answer, answers, protocol=5)
         answers.flush()
         del answer
-        libc.malloc_trim(0)
+        trim_heap()

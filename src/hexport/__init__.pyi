@@ -14,6 +14,8 @@ from .lowering.api import lower as lower
 from .lowering.by_layer import compare as compare
 from .lowering.capture import ImageInput as ImageInput
 from .lowering.context_binary import ContextBinary as ContextBinary
+from .lowering.fleet import Fleet as Fleet
+from .lowering.fleet import lower_fleet as lower_fleet
 from .quantizer.recipe import Recipe as Recipe
 from .report.comparison import Comparison as Comparison
 from .report.summary import Report as Report

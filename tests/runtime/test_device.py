@@ -1,19 +1,14 @@
 """The device runner, through Debian's real adb, on a stand-in device. No real device is used."""
 
-import itertools
 import json
-import os
-import shutil
-import socket
-import subprocess
-import time
 from concurrent.futures import ThreadPoolExecutor
 from xml.etree import ElementTree
 
 import numpy as np
+import psutil
 import pytest
 import torch
-from standin import StandIn, make_sdk
+from standin import make_sdk
 from support import SOC, Function, assert_matches, eager
 from torch import nn
 
@@ -23,57 +18,6 @@ from hexport.runtime.device import Latency
 from hexport.test_models import ZOO
 
 SPECIMEN = ZOO["Conv2dCat"]
-
-
-def adb(*arguments):
-    return subprocess.run(
-        ["adb", *arguments], capture_output=True, text=True, timeout=30, check=False
-    ).stdout
-
-
-@pytest.fixture
-def plug(tmp_path, monkeypatch):
-    """An adb server of the test's own, which looks for nothing, and a way to attach devices."""
-    if not shutil.which("adb"):
-        pytest.skip("adb is not installed")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    quiet = {"ADB_MDNS": "0", "ADB_EMU": "0", "ADB_USB": "0", "ADB_LOCAL_TRANSPORT_MAX_PORT": "0"}
-    for name, value in (quiet | {"ANDROID_ADB_SERVER_PORT": str(port)}).items():
-        monkeypatch.setenv(name, value)
-    monkeypatch.delenv("ADB_SERVER_SOCKET", raising=False)
-    server = subprocess.Popen(
-        ["adb", "nodaemon", "server"],
-        env=os.environ | {"HOME": str(tmp_path)},
-        stderr=subprocess.DEVNULL,
-    )
-    for _ in range(200):
-        with socket.socket() as client:
-            if client.connect_ex(("127.0.0.1", port)) == 0:
-                break
-        time.sleep(0.02)
-    devices, numbers = [], itertools.count()
-
-    def attach(**settings):
-        devices.append(StandIn(tmp_path / f"device{next(numbers)}", **settings))
-        adb("connect", devices[-1].serial)
-        return devices[-1]
-
-    yield attach
-    server.kill()
-    server.wait()
-    for device in devices:
-        device.close()
-
-
-@pytest.fixture
-def sdk(tmp_path):
-    return make_sdk(tmp_path / "Qualcomm's SDK $(touch pwned)")
-
-
-@pytest.fixture
-def runner(sdk):
-    return sdk / "bin/aarch64-android/qnn_executor_runner"
 
 
 @pytest.fixture(scope="module")
@@ -160,6 +104,14 @@ def test_a_fault_is_a_clear_error_and_never_old_outputs(plug, sdk, runner, lower
         device.run(
             lowered.buffer, SPECIMEN.inputs(), iterations=0, timeout=2 if fault == "hang" else 60
         )
+
+
+def test_a_run_that_times_out_leaves_no_process(plug, sdk, lowered):
+    standin = plug()
+    standin.fault = "hang"
+    with pytest.raises(hexport.DeviceError, match="was stopped"):
+        hexport.Device(sdk=sdk).run(lowered.buffer, SPECIMEN.inputs(), timeout=2)
+    assert standin.processes and not any(map(psutil.pid_exists, standin.processes))
 
 
 def test_two_runs_share_a_device(plug, sdk, runner, lowered):

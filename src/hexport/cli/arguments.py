@@ -1,6 +1,7 @@
 """The commands and their options."""
 
 import argparse
+from argparse import SUPPRESS
 from typing import Any
 
 from hexport import __version__
@@ -21,11 +22,35 @@ def _input_range(text: str) -> tuple[str, tuple[float, float]]:
         raise argparse.ArgumentTypeError(f"{text!r} is not like positions=0:4095") from None
 
 
+def _compile_arguments(parser: argparse.ArgumentParser) -> None:
+    """Only those that are given are passed on, so the defaults stay in one place."""
+    socs = "part number or product name; several, with commas, give a folder (default: %(default)s)"
+    parser.add_argument("--soc", default=DEFAULT_SOC, help=socs)
+    add = parser.add_argument_group("compile options", argument_default=SUPPRESS).add_argument
+    add("--app-qnn", metavar="VERSION", help="fail if an app with this QNN could not load the file")
+    add("--performance-mode", metavar="MODE", help="burst, balanced, power_saver, ...")
+    add("--vtcm-mb", type=int, metavar="MB", help="on-chip memory to use (default: all)")
+    add("--hvx-threads", type=int, metavar="N", help="vector threads to compile for")
+    add("--dlbc", action="store_true", help="compress data on its way to and from memory")
+    add("--shared-buffer", action="store_true", help="a C++ app passes memory shared with the NPU")
+    add("--protection-domain", choices=["unsigned", "signed"])
+    add("--profile-level", choices=["off", "basic", "detailed"])
+    add("--share-weights", action="store_true", help="store them once; the emulator cannot check")
+    add("--share-spill-fill", action="store_true", help="one such buffer for a method's contexts")
+    add("--max-context-mb", type=float, metavar="MB", help="shard above this much of weights")
+    add("--compile-timeout", type=float, metavar="S", help="when the compiler counts as hung")
+    add("--tune", action="store_true", help="compile alternatives, and keep the fastest")
+    add("--no-rewrites", dest="rewrites", action="store_false", help="keep the graph's own shape")
+    add("--skip-passes", nargs="+", metavar="NAME", help="optional passes to leave out")
+    add("--print-passes", action="store_true", help="print the graph after each pass")
+    add("--fallback", choices=["xnnpack", "portable"], help="what runs the CPU's part")
+
+
 def _model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="model.pt2, package.module:factory, hf:NAME, or a name in the zoo")
     add("-i", "--input", nargs="+", metavar="FILE", help="example inputs: .npy, .npz or .pt")
-    add("--soc", default=DEFAULT_SOC, help="part number or product name (default: %(default)s)")
+    _compile_arguments(parser)
     add("-p", "--precision", default="fp16", help="fp16, 8a8w, 16a8w, ..., auto, or a recipe.toml")
     add(
         "-c",
@@ -42,9 +67,6 @@ def _model_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--thorough", action="store_true", help="round weights with GPTQ: slower, more accurate")
     add("--keep-on-cpu", nargs="+", default=[], metavar="NAME", help="modules or operators")
-    add("--no-rewrites", dest="rewrites", action="store_false", help="keep the graph's own shape")
-    add("--skip-passes", nargs="+", default=[], metavar="NAME", help="optional passes to leave out")
-    add("--print-passes", action="store_true", help="print the graph after each pass")
     add("--html", metavar="FILE", help="write the report as a page, with accuracy by layer")
 
 
@@ -64,7 +86,7 @@ def _lower_llm_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="a name on Hugging Face, or a folder")
     add("-o", "--output", metavar="FILE", help="default: the model's name, with .pte")
-    add("--soc", default=DEFAULT_SOC, help="part number or product name (default: %(default)s)")
+    _compile_arguments(parser)
     add("-p", "--precision", default="fp16", help="fp16, 16a8w_kv8, 16a4w_block, ..., or auto")
     add("-c", "--calibration", metavar="PATH", help="a text file, or data files for an encoder")
     add("--context", type=int, help="the longest sequence (default: 1024)")
@@ -72,8 +94,7 @@ def _lower_llm_arguments(parser: argparse.ArgumentParser) -> None:
     add("--runner", choices=["executorch", "qualcomm"], default="executorch", help="the app's")
     add("--language", help="for Whisper, such as en (default: it detects that)")
     add("--task", help="for Whisper: transcribe or translate")
-    add("--share-weights", action="store_true", help="store them once; the emulator cannot check")
-    limit: dict[str, Any] = {"type": _number_or_none, "default": argparse.SUPPRESS, "metavar": "R"}
+    limit: dict[str, Any] = {"type": _number_or_none, "default": SUPPRESS, "metavar": "R"}
     add("--max-perplexity-ratio", help="the most to accept beside fp32's, or none", **limit)
     add("--no-verify", dest="verify", action="store_false", help="skip the check on the emulator")
 
@@ -104,7 +125,7 @@ def parser() -> argparse.ArgumentParser:
         return parser
 
     one_device = {"nargs": "?", "const": "", "help": "use a device over adb; alone, the only one"}
-    least: dict[str, Any] = {"type": _number_or_none, "default": argparse.SUPPRESS, "metavar": "DB"}
+    least: dict[str, Any] = {"type": _number_or_none, "default": SUPPRESS, "metavar": "DB"}
     lower = command("lower", "compile a model to a .pte, and check it", "Conv2dSequential -p 8a8w")
     _model_arguments(lower)
     add = lower.add_argument
@@ -112,7 +133,6 @@ def parser() -> argparse.ArgumentParser:
     add("--min-sqnr", help="the least accuracy to accept, or none", **least)
     add("--no-verify", dest="verify", action="store_false", help="skip the check on the emulator")
     add("--strict", action="store_true", help="fail if anything would run on the CPU")
-    add("--tune", action="store_true", help="compile alternatives, and keep the fastest")
     add("--cycles", action="store_true", help="estimate cycles for a large file, and by layer")
     add("--integer-io", action="store_true", help="take and give quantized integers")
     add("--cpu-copy", action="store_true", help="carry a CPU version too")
@@ -158,7 +178,9 @@ def parser() -> argparse.ArgumentParser:
     test.add_argument("--junit", metavar="FILE", help="write JUnit XML")
     _device_arguments(test, nargs="*", help="devices to share the work; alone, all of them")
 
-    _device_arguments(
-        command("doctor", "check this machine and a device", "--device --sdk ~/qairt"), **one_device
-    )
+    doctor = command("doctor", "check this machine and a device", "--device --full --sdk ~/qairt")
+    _device_arguments(doctor, **one_device)
+    add = doctor.add_argument
+    add("--full", action="store_true", help="also run a set of files there, and write a report")
+    add("-o", "--output", default="hexport-doctor.json", metavar="FILE", help="that report")
     return root

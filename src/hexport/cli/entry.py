@@ -3,14 +3,13 @@
 import importlib
 import json
 import logging
-import math
 import signal
 import sys
 from collections.abc import Sequence
-from typing import Any
 
-from hexport.backend import errors
+from hexport.backend import errors, host
 from hexport.cli.arguments import parser
+from hexport.cli.outcome import as_json
 
 _EXIT_CODES = {
     errors.AccuracyError: 1,
@@ -26,16 +25,9 @@ _HOMES = {
     "test": "testing",
     "lower-llm": "language",
     "generate": "language",
+    "doctor": "doctor",
 }
-
-
-def _for_json(value: Any) -> Any:
-    """JSON has no infinity, which is what an exact result scores."""
-    if isinstance(value, dict):
-        return {key: _for_json(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_for_json(item) for item in value]
-    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+_NEED_QNN = "lower", "compare", "lower-llm", "generate"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -43,6 +35,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.disable(logging.WARNING)  # PyTorch's libraries warn of one another as they load.
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that we clean up.
     try:
+        if arguments.command in _NEED_QNN:
+            host.require_linux()
         home = importlib.import_module(f"hexport.cli.{_HOMES.get(arguments.command, 'inspecting')}")
         outcome = getattr(home, arguments.command.replace("-", "_"))(arguments)
     except tuple(_EXIT_CODES) as error:
@@ -56,5 +50,5 @@ def main(argv: Sequence[str] | None = None) -> int:
     finally:
         logging.disable(logging.NOTSET)
         signal.signal(signal.SIGTERM, previous)
-    print(json.dumps(_for_json(outcome.data), indent=2) if arguments.json else outcome.text)
+    print(as_json(outcome.data) if arguments.json else outcome.text)
     return 0 if outcome.passed else 1

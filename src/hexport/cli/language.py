@@ -1,5 +1,6 @@
 """`hexport lower-llm` and `hexport generate`."""
 
+import functools
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,14 @@ import hexport
 from hexport.backend.compat.pytorch import pytree
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import files
-from hexport.backend.progress import stage
-from hexport.cli import datafiles
+from hexport.cli import datafiles, shipping
 from hexport.cli.model_sources import quiet_transformers
 from hexport.cli.outcome import Outcome
+from hexport.lowering.fleet import cover
 from hexport.runtime.language import LanguageModel
 
 _MOST_TEXT_BYTES = 16 * 2**20
-_PASSED_ON = "soc precision context chunk runner language task share_weights max_perplexity_ratio"
+_PASSED_ON = "context chunk runner language task max_perplexity_ratio"
 
 
 def _calibration(path: str | None, is_for_encoder: bool) -> Any:
@@ -30,18 +31,21 @@ def _calibration(path: str | None, is_for_encoder: bool) -> Any:
 
 def lower_llm(arguments: Namespace) -> Outcome:
     name = arguments.model.removeprefix("hf:")
-    output = arguments.output or f"{Path(name).resolve().name}.pte"
+    socs, stem = shipping.socs_of(arguments), Path(name).resolve().name
+    output = arguments.output or f"{stem}.pte"
     files.require_folder_of(output)
     quiet_transformers()
     from hexport.llm.sources import open_model  # It needs transformers.
 
     model = open_model(name)
     calibration = _calibration(arguments.calibration, model.config.is_encoder_decoder)
-    settings = {name: x for name, x in vars(arguments).items() if name in _PASSED_ON.split()}
-    lowered = hexport.lower_llm(model, calibration=calibration, **settings)
-    if arguments.verify and not arguments.share_weights:
-        with stage("Checking on the emulator"):
-            lowered.verify()
+    settings = shipping.settings_of(arguments, *_PASSED_ON.split())
+    lower: Any = functools.partial(hexport.lower_llm, model, calibration=calibration, **settings)
+    if socs[1:]:
+        fleet = cover(socs, arguments.precision, calibration is not None, lower)
+        return shipping.ship(fleet, stem, arguments)
+    lowered = lower(socs[0], arguments.precision)
+    shipping.check([lowered], arguments)
     lowered.save(output)
     report = lowered.report
     return Outcome(f"{report}\nWrote {output}", report.to_dict() | {"output": output})

@@ -14,7 +14,7 @@ from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import files
 from hexport.backend.progress import stage
 from hexport.backend.socs import find_soc
-from hexport.cli import datafiles, model_sources
+from hexport.cli import datafiles, model_sources, shipping
 from hexport.cli.outcome import Outcome
 from hexport.lowering.capture import Inputs
 from hexport.report.summary import Report
@@ -43,7 +43,6 @@ class _Rereadable:
 
 
 def _request(arguments: Namespace) -> tuple[model_sources.Source, dict[str, Any]]:
-    soc = find_soc(arguments.soc)
     with stage("Loading the model"):
         source = model_sources.find(arguments.model, bool(arguments.input))
     inputs = source.inputs
@@ -54,12 +53,11 @@ def _request(arguments: Namespace) -> tuple[model_sources.Source, dict[str, Any]
     wanted = _wanted(source.model, inputs)
     if isinstance(inputs, Mapping) and not inputs.keys() <= set(_parameters(source.model)):
         inputs = tuple(inputs.values())  # Names that are not the model's give only an order.
-    shared = "precision thorough keep_on_cpu rewrites skip_passes print_passes".split()
-    settings = {name: getattr(arguments, name) for name in shared}
+    settings = shipping.settings_of(arguments) | {"precision": arguments.precision}
     settings["input_ranges"] = {int(n) if n.isdecimal() else n: r for n, r in arguments.input_range}
     path = arguments.calibration
     calibration = _Rereadable(path, wanted) if path else source.calibration
-    return source, settings | {"example_inputs": inputs, "soc": soc, "calibration": calibration}
+    return source, settings | {"example_inputs": inputs, "calibration": calibration}
 
 
 def _parameters(model: Any) -> list[str]:
@@ -76,13 +74,17 @@ def lower(arguments: Namespace) -> Outcome:
     outputs = arguments.output, arguments.html, arguments.bundle, arguments.save_recipe
     for path in filter(None, outputs):
         files.require_folder_of(path)
+    soc, *others = shipping.socs_of(arguments)
+    if others and any(outputs[1:]):
+        raise InvalidInputError(
+            "--html, --bundle and --save-recipe describe one file. Name one SoC."
+        )
     source, settings = _request(arguments)
-    own = ("strict", "tune", "integer_io", "cpu_copy", "min_sqnr")
-    more = {name: value for name, value in vars(arguments).items() if name in own}
-    lowered = hexport.lower(source.model, **settings, **more)
-    if arguments.verify and lowered.report.measured_sqnr is None:
-        with stage("Checking on the emulator"):
-            lowered.verify()
+    if others:
+        fleet = hexport.lower_fleet(source.model, socs=[soc, *others], **settings)
+        return shipping.ship(fleet, source.name, arguments)
+    lowered = hexport.lower(source.model, soc=soc, **settings)
+    shipping.check([lowered], arguments)
     output = arguments.output or f"{source.name}.pte"
     lowered.save(output)
     if arguments.bundle:
@@ -90,12 +92,9 @@ def lower(arguments: Namespace) -> Outcome:
     if arguments.save_recipe:
         lowered.recipe.save(arguments.save_recipe)
     if arguments.html:
-        settings["precision"] = lowered.recipe
-        _write_page(
-            arguments.html,
-            lowered,
-            hexport.compare(source.model, **settings) if arguments.verify else None,
-        )
+        settings |= {"precision": lowered.recipe, "soc": soc}
+        comparison = hexport.compare(source.model, **settings) if arguments.verify else None
+        _write_page(arguments.html, lowered, comparison)
     return _outcome(arguments, lowered.report, output)
 
 
@@ -109,7 +108,9 @@ def _outcome(arguments: Namespace, report: Report, output: str) -> Outcome:
 
 
 def compare(arguments: Namespace) -> Outcome:
+    soc = find_soc(arguments.soc)
     source, settings = _request(arguments)
+    settings["soc"] = soc
     comparison = hexport.compare(source.model, threshold=arguments.threshold, **settings)
     if arguments.html:
         floor: dict[str, Any] = {} if arguments.precision == "auto" else {"min_sqnr": None}

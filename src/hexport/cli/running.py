@@ -12,16 +12,16 @@ import torch
 from hexport.backend.compat.pytorch import pytree
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import blob, files
+from hexport.backend.host import is_emulated
 from hexport.backend.ir.conversion import as_real, as_stored
 from hexport.backend.progress import stage
-from hexport.backend.qnn.library import is_emulated
 from hexport.cli import datafiles
 from hexport.cli.outcome import Outcome
 from hexport.runtime import bundle, contexts, nesting, pte, tensors
 from hexport.runtime.device import Device
 from hexport.runtime.loading import load
 
-_LEAST_AGREEMENT_DB = 20.0
+_LEAST_AGREEMENT_DB, _CALLS_WITH_STATE = 20.0, 4
 
 
 def _noise(spec: Any) -> Any:
@@ -53,10 +53,17 @@ def _inputs(arguments: Namespace, method: str, spec: pte.MethodSpec) -> list[Any
     return as_stored(flat, contexts.edge_encodings(method, spec)[0])
 
 
-def _run_here(data: blob.Bytes, method: str, inputs: list[Any]) -> tuple[list[Any], str]:
+def _run_here(data: blob.Bytes, method: str, calls: list[list[Any]]) -> tuple[list[Any], str]:
     with stage("Running"), load(data) as model:
         where = "the CPU" if model.on_cpu else "the emulator" if is_emulated() else "the NPU"
-        return model.run_flat(method, inputs), where
+        return [model.run_flat(method, inputs) for inputs in calls], where
+
+
+def _on_state(methods: Mapping[str, pte.MethodSpec], method: str, calls: int) -> list[str]:
+    in_a_row = f"The method has state, so {calls} calls in a row were compared."
+    alone = "A runner loads one method, so what the methods leave for each other was not tried."
+    sharing = [name for name, spec in methods.items() if spec.shares_state]
+    return [in_a_row] * (calls > 1) + [alone] * (method in sharing and len(sharing) > 1)
 
 
 def _save(path: str, outputs: list[Any]) -> None:
@@ -86,16 +93,25 @@ def run(arguments: Namespace) -> Outcome:
         raise InvalidInputError(f"Choose one of {list(methods)} with --method.")
     inputs = _inputs(arguments, method, methods[method])
     expected = arguments.expected and pytree.tree_leaves(datafiles.example(arguments.expected))
-    against, latency = "the expected outputs", None
+    expected = expected and [expected]
+    against, latency, remarks = "the expected outputs", None, []
     if device:
-        result = device.run(data, inputs, method, arguments.iterations, arguments.timeout)
-        outputs, latency = result.outputs, result.latency
-        where = f"{device.serial} ({device.soc.name})"
-        if expected is None and is_emulated():
-            expected, against = _run_here(data, method, inputs)
-            expected = as_real(expected, contexts.edge_encodings(method, methods[method])[1])
+        emulates = expected is None and is_emulated()
+        calls = [inputs] * (_CALLS_WITH_STATE if emulates and methods[method].has_state else 1)
+        timing = arguments.iterations, arguments.timeout
+        result = device.run(data, inputs, method, *timing, then=calls[1:])
+        answers, latency = [result.outputs, *result.later], result.latency
+        where, remarks = (
+            f"{device.serial} ({device.soc.name})",
+            _on_state(methods, method, len(calls)),
+        )
+        if emulates:
+            expected, against = _run_here(data, method, calls)
+            encodings = contexts.edge_encodings(method, methods[method])[1]
+            expected = [as_real(each, encodings) for each in expected]
     else:
-        outputs, where = _run_here(data, method, inputs)
+        answers, where = _run_here(data, method, [inputs])
+    outputs = answers[0]
     if arguments.output:
         _save(arguments.output, outputs)
     given = map(torch.as_tensor, outputs)
@@ -104,11 +120,14 @@ def run(arguments: Namespace) -> Outcome:
     lines += [f"output {n}: {each['dtype']}{each['shape']}" for n, each in enumerate(described)]
     sqnr, least = None, vars(arguments).get("min_sqnr", _LEAST_AGREEMENT_DB)
     if expected is not None:
-        sqnr = bundle.score(data, bundle.Case(method, inputs, expected), outputs)
+        cases = (bundle.Case(method, inputs, each) for each in expected)
+        sqnr = min(bundle.score(data, *pair) for pair in zip(cases, answers, strict=True))
         lines.append(f"{sqnr:.1f} dB against {against}")
     if latency:
         times = "warm-up {warm_up:.2f} ms, median {median:.2f} ms, p90 {p90:.2f} ms"
         lines.append(times.format(**asdict(latency)))
     summary = {"method": method, "on": where, "outputs": described, "sqnr": sqnr}
     summary["latency_ms"] = latency and asdict(latency)
-    return Outcome("\n".join(lines), summary, sqnr is None or least is None or sqnr >= least)
+    return Outcome(
+        "\n".join(lines + remarks), summary, sqnr is None or least is None or sqnr >= least
+    )

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 
 from hexport.backend.errors import HexportError, InvalidInputError
 from hexport.backend.formats import files
+from hexport.backend.host import require_linux
 from hexport.backend.progress import on_terminal
 from hexport.cli.outcome import Outcome
 from hexport.runtime import adb
@@ -28,6 +29,7 @@ def _cases(arguments: Namespace) -> list[tuple[str, str]]:
     names = [target for target in arguments.targets if not Path(target).exists()]
     bundles = [f for p in paths for f in (sorted(p.glob("*.zip")) if p.is_dir() else [p])]
     if names or not paths:
+        require_linux()
         zoo = importlib.import_module("hexport.test_models.zoo")
         names = [zoo.find(name).module.__name__ for name in names] or list(zoo.ZOO)
     cases = [(str(path), "bundle") for path in bundles]

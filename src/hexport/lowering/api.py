@@ -204,7 +204,8 @@ def finish(
                 job.compile(target)
             cpu = request.fallback == "xnnpack", request.cpu_copy
             with stage("Writing"):
-                buffer = assemble(job.plans, *cpu, job.constant_methods, job.owns_memory)
+                unplanned_ends = job.owns_memory or target.shared_buffer
+                buffer = assemble(job.plans, *cpu, job.constant_methods, unplanned_ends)
             lowered = results[target.soc.name] = described(job, buffer)
             if job.predicted_sqnr is None and isinstance(request.min_sqnr, int | float):
                 with stage("Checking on the emulator"):  # No simulation knows fp16's kernels.

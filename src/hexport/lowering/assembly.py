@@ -23,13 +23,14 @@ from hexport.backend.frontend.state import share_state
 from hexport.backend.ir import weights
 from hexport.backend.ir.conversion import in_reals, torch_dtype
 from hexport.backend.passes.state import ROW_WRITE, written
+from hexport.backend.qnn.description import to_json
 from hexport.lowering.cpu_check import rehearse
 from hexport.lowering.writing import write
 from hexport.partitioner.plan import Plan
 from hexport.runtime import pte, pte_edits
 from hexport.runtime.model import CPU_SUFFIX
 
-_StandIns = dict[int, tuple[bytes, bytearray]]
+_StandIns = dict[int, tuple[bytes, tuple[Any, bytes]]]
 """ExecuTorch would copy a context binary several times, so it gets a few bytes for each."""
 
 
@@ -123,7 +124,8 @@ class _Outline:
 
     def _call(self, part: Partition) -> None:
         assert part.compiled
-        stand_in, _ = self.blobs.setdefault(id(part.compiled), (wrap(b""), part.compiled.binary))
+        content = part.compiled.binary, to_json(part.compiled.info)
+        stand_in, _ = self.blobs.setdefault(id(part.compiled), (wrap(b""), content))
         inputs, outputs = [], {}
         for node, end in zip(part.inputs, part.finished.inputs, strict=True):
             dtype = self.stored[node] if node in self.stored_state else torch_dtype(end.dtype)

@@ -13,8 +13,8 @@ from hexport.backend.formats import blob, files
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir.conversion import torch_dtype
 from hexport.backend.ir.graph import Tensor
+from hexport.backend.qnn.description import ContextInfo
 from hexport.backend.qnn.emulator import describe_blob
-from hexport.backend.qnn.system import ContextInfo
 from hexport.backend.socs import soc_by_id
 from hexport.runtime.contexts import arguments_of
 

@@ -8,6 +8,7 @@ import torch
 from torch.fx import Node
 
 from hexport.backend import passes
+from hexport.backend.compile import process
 from hexport.backend.errors import AccuracyError, InvalidInputError
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.decompose import normalized
@@ -16,7 +17,6 @@ from hexport.backend.frontend.selectors import require_matches
 from hexport.backend.frontend.value_survey import Survey
 from hexport.backend.passes.engine import Choices
 from hexport.backend.pipeline import settle
-from hexport.backend.qnn import worker
 from hexport.lowering.bucket_axes import followed_axes
 from hexport.lowering.capture import Captured, Exportable, FromPixels, ImageInput, Inputs, capture
 from hexport.lowering.request import AUTO, Request
@@ -87,7 +87,7 @@ class Job:
         """All that does not depend on the chip. `taps` picks results to expose, for debugging."""
         in_fp16 = self.calibration_is_optional
         choices = passes.choices_for(targets[0], in_fp16=in_fp16, owns_file=True)
-        worker.start()
+        process.start(targets[0])
         if self.is_quantized and not self.calibration_is_optional:
             for method in self._models:
                 require_data(self._settings["calibration"].get(method))

@@ -2,19 +2,20 @@
 
 import contextlib
 import gc
-import os
 import threading
 from collections.abc import Iterator
+
+from hexport.backend.host import after_fork
 
 _lock = threading.RLock()
 
 
-def _after_fork() -> None:
+def _renew() -> None:
     global _lock
     _lock = threading.RLock()  # The thread that held it does not exist here.
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_renew)
 
 
 @contextlib.contextmanager

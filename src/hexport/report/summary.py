@@ -13,6 +13,7 @@ from hexport.backend.errors import QnnError
 from hexport.backend.formats.specs import Options
 from hexport.backend.ir.graph import Graph
 from hexport.backend.qnn.compiler import Estimate
+from hexport.backend.qnn.releases import gradle_line
 from hexport.backend.socs import Soc
 from hexport.partitioner.plan import Fallback, Plan
 from hexport.quantizer.recipe import Recipe
@@ -162,6 +163,8 @@ class Report:
             "File": megabytes(self.size_bytes)
             + (f", needs QNN {self.qnn_version} or newer in the app" if self.qnn_version else ""),
         }
+        if self.qnn_version:
+            lines["Gradle"] = gradle_line(self.qnn_version)
         if self.cycles is not None:
             is_own = self.estimated_on == self.soc.name
             nearest = "" if is_own else f", the nearest to {self.soc.name} that it models"

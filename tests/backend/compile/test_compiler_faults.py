@@ -11,8 +11,10 @@ from torch import nn
 from torch import randn as r
 
 import hexport
-from hexport.backend.compile import audit, forms, probes, process
+from hexport.backend import passes
+from hexport.backend.compile import audit, forms, probes, process, trials
 from hexport.backend.qnn import compiler, worker
+from hexport.test_models.faults import FAULTS
 
 
 @settings(max_examples=10)
@@ -28,56 +30,28 @@ def test_padded_pools_after_a_layer(pool, window, shape, level):
     check(model, (r(1, *shape),), level[0], db=level[1])
 
 
-def two_pads(x):
-    return F.pad(F.pad(x, (1, 0, 1, 0)), (0, 2, 2, 1))
+@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize("other", [False, True], ids=["where it shows", "in another precision"])
+def test_known_faults_are_worked_round_on_the_npu(name, other):
+    fault = FAULTS[name]
+    precision = ("16a8w" if fault.precision == "fp16" else "fp16") if other else fault.precision
+    db = {"fp16": 40, "16a8w": 30}.get(precision, 22)
+    check(fault.build(), tuple(map(r, fault.shapes)), precision, db=db)
 
 
-def expected_position(x):
-    return (x.softmax(-1) * torch.linspace(-1, 1, 300)).sum(-1)
+@pytest.mark.parametrize("name", [name for name in FAULTS if FAULTS[name].passes])
+def test_a_known_fault_meets_the_passes_that_it_names(name):
+    fault = FAULTS[name]
+    plan = compiled_plan(fault.build(), tuple(map(r, fault.shapes)), fault.precision)
+    (part,) = plan.partitions
+    plain = trials.finish(part.encoded, plan.options, trials.without(plan.choices, *fault.passes))
+    assert str(plain) != str(part.finished)
 
 
-def clamped_then_joined(x, y):
-    return torch.cat([F.hardtanh(x + y), y * 4], 1) @ torch.ones(16, 16).tril()
-
-
-WORKED_ROUND = {
-    "a join past 1 MiB": (lambda s, m: s + m.repeat(1, 3, 1), [(1, 600, 1024), (1, 200, 1024)]),
-    "a padded column": (nn.Sequential(nn.Conv2d(10, 12, 3, 1, 1), nn.Flatten(2)), [(1, 10, 12, 1)]),
-    "a padded row": (
-        lambda x: F.conv1d(x, torch.ones(4, 10, 3).tril(), padding=1).view(8, 6).softmax(-1),
-        [(1, 10, 12)],
-    ),
-    "a wide clamp": (nn.Sequential(nn.Linear(32, 32), nn.Hardtanh(-1e3, 1e3)), [(8, 32)]),
-    "a join of one row": (
-        lambda past, new: torch.cat([past, (new * 1.3 + 1).view(1, 2, 1, 16)], 2).sum(1),
-        [(1, 2, 31, 16), (1, 32)],
-    ),
-    "two pads": (two_pads, [(1, 40, 12, 20)]),
-    "a window past its input": (nn.AvgPool2d(900, ceil_mode=True), [(1, 64, 5, 5)]),
-    "a window that skips the rest": (nn.MaxPool2d((1, 5), (2, 3)), [(1, 40, 2, 6)]),
-    "rows of 16": (lambda x: x[torch.arange(500) * 7 % 300] * 2, [(300, 16)]),
-    "a shallow RMS norm": (lambda x: F.rms_norm(x, [24]), [(1, 11, 20, 24)]),
-    "a sum along a softmax": (expected_position, [(4, 300)]),
-    "a long sum that cancels": (lambda x: (x - x.flip(-1)).sum(-1) + 9, [(2, 4096)]),
-    "a mean of a slice": (lambda x: (y := (x.relu() - 0.3)[110:]) - y.mean() * 9, [(360,)]),
-    "a softmax of nearly equal scores": (lambda x: (x / 99).softmax(-1) @ torch.eye(3), [(32, 3)]),
-    "a narrow SiLU": (
-        lambda x: F.conv2d(F.silu(x).permute(0, 3, 1, 2), torch.eye(24)[..., None, None]),
-        [(1, 128, 8, 24)],
-    ),
-    "a long window": (
-        lambda x: (x * torch.hann_window(480_000)).relu() + torch.linspace(0, 1, 480_000),
-        [(480_000,)],
-    ),
-    "a clamp before a join": (clamped_then_joined, [(32, 8), (32, 8)]),
-}
-
-
-@pytest.mark.parametrize(("precision", "db"), [("fp16", 40), ("16a8w", 30)])
-@pytest.mark.parametrize("name", WORKED_ROUND)
-def test_known_faults_are_worked_round_on_the_npu(name, precision, db):
-    function, shapes = WORKED_ROUND[name]
-    check(function, tuple(map(r, shapes)), precision, db=db)
+def test_every_pass_that_works_round_a_fault_has_a_known_one():
+    required = {each.name for each in passes.PASSES[passes.Stage.FINISH] if not each.optional}
+    named = {name for fault in FAULTS.values() for name in fault.passes}
+    assert required - named == {"expand_attention", "linear_for_qnn", "fold_long_rows"}
 
 
 @pytest.fixture
