@@ -11,6 +11,7 @@ import contextlib
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import networkx
 
@@ -18,8 +19,9 @@ from hexport.backend import passes
 from hexport.backend.analysis import costs
 from hexport.backend.compile import trials
 from hexport.backend.errors import QnnError
+from hexport.backend.execution import Partition
 from hexport.backend.frontend.selectors import names_of, unit_of
-from hexport.backend.ir import Node, Tensor, ops
+from hexport.backend.ir import Graph, Node, Tensor, ops
 from hexport.quantizer import sensitivity
 from hexport.quantizer.calibration import Calibration
 from hexport.quantizer.recipe import Recipe
@@ -100,23 +102,48 @@ class _Mixer:
         return replace(self.fixed, precision=self.wide).changed(chosen)
 
 
-class _Search:
-    def __init__(self, calibration: Calibration, fixed: Recipe, target: float) -> None:
-        self.calibration, self.fixed, self.target = calibration, fixed, target
+class Verdict(NamedTuple):
+    figures: Mapping[str, float]
+    missed: Sequence[str]
+    """A few words on each that falls short."""
+
+
+Judge = Callable[[Mapping[Partition, Graph]], Verdict]
+"""Of finished graphs, by another measure than decibels."""
+
+
+class Search:
+    def __init__(
+        self, calibration: Calibration, fixed: Recipe, target: float, judge: Judge | None = None
+    ) -> None:
+        """`fixed` holds the user's own overrides, which stay as they are."""
+        self.calibration, self.fixed, self.target, self.judge = calibration, fixed, target, judge
         plan = next(iter(calibration.plans.values()))
         self.options, self.choices = plan.options, replace(plan.choices, printing=False)
-        self._predictions: dict[str, float] = {}
+        self._tried: dict[str, tuple[Recipe, Verdict]] = {}
         self._cycles: dict[str, float] = {}
+        steps = (node for part in calibration.partitions for node in part.graph.steps)
+        has_products = any(node.op is ops.MatMul for node in steps)
+        names = "8a8w", *["16a8w_kv8"] * has_products, "16a8w", "fp16"
+        self.ladder = [name for name in names if is_supported(SCHEMES[name], self.options.target)]
+
+    def _verdict(self, recipe: Recipe) -> Verdict:
+        graphs = self.calibration.encoded(recipe).items()
+        plain = trials.without(self.choices, *passes.TUNING)
+        with contextlib.suppress(QnnError):
+            finished = {part: trials.finish(g, self.options, plain) for part, g in graphs}
+            if not any(graph.refusals for graph in finished.values()):
+                sqnr = self.calibration.predict(finished)
+                if not sqnr >= self.target + _MARGIN_DB:
+                    return Verdict({"sqnr": sqnr}, ["it has too few decibels"])
+                figures, missed = self.judge(finished) if self.judge else ({}, [])
+                return Verdict({"sqnr": sqnr, **figures}, missed)
+        return Verdict({}, ["the compiler refuses it"])
 
     def passes(self, recipe: Recipe) -> bool:
-        if (key := str(recipe)) not in self._predictions:
-            graphs, self._predictions[key] = self.calibration.encoded(recipe).items(), -math.inf
-            plain = trials.without(self.choices, *passes.TUNING)
-            with contextlib.suppress(QnnError):
-                finished = {part: trials.finish(g, self.options, plain) for part, g in graphs}
-                if not any(graph.refusals for graph in finished.values()):
-                    self._predictions[key] = self.calibration.predict(finished)
-        return self._predictions[key] >= self.target + _MARGIN_DB
+        if (key := str(recipe)) not in self._tried:
+            self._tried[key] = recipe, self._verdict(recipe)
+        return not self._tried[key][1].missed
 
     def cycles(self, recipe: Recipe) -> float:
         if (key := str(recipe)) not in self._cycles:
@@ -138,8 +165,9 @@ class _Search:
             else:
                 low = (low + high) / 2
 
-    def candidates(self, ladder: Sequence[str]) -> list[Recipe]:
+    def candidates(self) -> list[Recipe]:
         """The first scheme that passes, and its mixes with a narrower one."""
+        ladder = self.ladder
         uniforms = (replace(self.fixed, precision=name) for name in ladder)
         uniform = next(filter(self.passes, uniforms), replace(self.fixed, precision=ladder[-1]))
         if (name := uniform.precision) == ladder[0]:
@@ -159,7 +187,7 @@ class _Search:
         """With as many 4-bit layers as the target leaves room for, where those could pay."""
         if recipe.precision not in _FOUR_BITS or not self.passes(recipe):
             return recipe
-        if self.target == -math.inf or not self._waits_for_weights(recipe):
+        if (self.target == -math.inf and not self.judge) or not self._waits_for_weights(recipe):
             return recipe
         pinned = _pinned(self.calibration, self.fixed)
         layers = (u for n, u in sensitivity.units(self.calibration).items() if n.op.weight_axes)
@@ -175,12 +203,13 @@ class _Search:
             best = with_most_of(replace(recipe, gptq=True), changes, self.passes)
         return recipe if best.overrides == recipe.overrides else min(recipe, best, key=self.cycles)
 
+    def best(self) -> Recipe:
+        first, *others = self.candidates()
+        return self.with_fewer_bits(min(first, *others, key=self.cycles) if others else first)
 
-def search(calibration: Calibration, fixed: Recipe, target: float) -> Recipe:
-    """`fixed` holds the user's own overrides, which stay as they are."""
-    searching = _Search(calibration, fixed, target)
-    multiplies = any(n.op is ops.MatMul for p in calibration.partitions for n in p.graph.steps)
-    ladder = ["8a8w", *["16a8w_kv8"] * multiplies, "16a8w", "fp16"]
-    ladder = [name for name in ladder if is_supported(SCHEMES[name], searching.options.target)]
-    best, *others = searching.candidates(ladder)
-    return searching.with_fewer_bits(min(best, *others, key=searching.cycles) if others else best)
+    def tradeoff(self) -> list[tuple[Recipe, float, Verdict]]:
+        """Each scheme alone, and all else that was tried, the cheapest first. Each is compiled."""
+        for name in self.ladder:
+            self.passes(replace(self.fixed, precision=name))
+        costed = ((r, self.cycles(r), found) for r, found in self._tried.values() if found.figures)
+        return sorted((row for row in costed if row[1] < math.inf), key=lambda row: row[1])

@@ -1,6 +1,7 @@
 """Streams and checks the user's calibration data."""
 
 import itertools
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -29,6 +30,11 @@ def require_data(data: Any) -> None:
         )
 
 
+def fingerprint(sample: Sample) -> int:
+    tensors = (x.detach().contiguous().view(-1) for x in sample if isinstance(x, torch.Tensor))
+    return hash(tuple(zlib.crc32(x.view(torch.uint8).numpy().data) for x in tensors))
+
+
 class Batches:
     """Streams the data. A few samples are kept, for the steps that need a second look."""
 
@@ -45,6 +51,8 @@ class Batches:
         self._names = [node.name for node in program.user_inputs]
         self._wanted = [node.meta.get("val") for node in program.user_inputs]
         self._of_method = f" of {method}" if method else ""
+        self.seen: set[int] = set()
+        """The fingerprint of each sample."""
         self._stream = self._samples()
         self.kept: list[Sample] = []
         size = 0
@@ -85,7 +93,9 @@ class Batches:
     def _samples(self) -> Iterator[Sample]:
         for number, batch in enumerate(counting(self._source, "Calibrating", "batch")):
             try:
-                yield from self._split(self._checked(batch))
+                for sample in self._split(self._checked(batch)):
+                    self.seen.add(fingerprint(sample))
+                    yield sample
             except InvalidInputError as error:
                 where = f"In calibration batch {number}{self._of_method}"
                 raise InvalidInputError(f"{where}, {error}") from None

@@ -1,6 +1,7 @@
 """Which scheme each part of a model runs in, and the TOML file that records it."""
 
 import tomllib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -39,6 +40,12 @@ class Recipe:
     @property
     def schemes(self) -> list[Scheme]:
         return list(map(find_scheme, dict.fromkeys([self.precision, *self.overrides.values()])))
+
+    @property
+    def outline(self) -> str:
+        """A few words, such as `16a8w, 12 in 8a8w`."""
+        counts = Counter(name for name in self.overrides.values() if name != self.precision)
+        return ", ".join([self.precision, *(f"{n} in {name}" for name, n in counts.items())])
 
     def scheme_of(self, node: Node) -> Scheme:
         names = reversed(names_of(node) if self.overrides else [])

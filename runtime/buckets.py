@@ -20,6 +20,9 @@ _VERSION = 1
 
 
 Specs = Mapping[str, MethodSpec]
+Ends = Mapping[str, Sequence[Sequence[Shape]]]
+"""For each method, the shapes of its inputs and those of its outputs."""
+_INPUTS, _OUTPUTS = 0, 1
 Axis = tuple[int, int]
 """A tensor's position among the inputs or the outputs, and one of its axes."""
 
@@ -45,13 +48,13 @@ class Buckets:
     Only for those that are as long as several of the inputs' axes, in every bucket.
     """
 
-    def _varying(self, specs: Specs, side: str) -> dict[tuple[int, ...], list[Axis]]:
-        return varying_axes([_shapes(specs[m], getattr(specs[m], side)) for m in self.methods])
+    def _varying(self, ends: Ends, side: int) -> dict[tuple[int, ...], list[Axis]]:
+        return varying_axes([ends[m][side] for m in self.methods])
 
-    def pick(self, specs: Specs, inputs: Sequence[Any]) -> tuple[str, list[Any]]:
+    def pick(self, ends: Ends, inputs: Sequence[Any]) -> tuple[str, list[Any]]:
         """The smallest method that the inputs fit, and the inputs padded to its shapes."""
-        shapes = {name: _shapes(specs[name], specs[name].inputs) for name in self.methods}
-        varying = [axis for axes in self._varying(specs, "inputs").values() for axis in axes]
+        shapes = {name: ends[name][_INPUTS] for name in self.methods}
+        varying = [axis for axes in self._varying(ends, _INPUTS).values() for axis in axes]
         paddable = {axis for axis in varying if self.padding[axis[0]] is not None}
         for name in sorted(shapes, key=lambda name: sum(map(math.prod, shapes[name]))):
             if len(inputs) != len(shapes[name]):
@@ -65,15 +68,17 @@ class Buckets:
             hint = "Only an axis that differs between them is padded."
         raise InvalidInputError(f"No bucket fits the shapes {given}. There are: {known}. {hint}")
 
-    def run(self, specs: Specs, inputs: Sequence[Any], call: Callable[..., list[Any]]) -> list[Any]:
+    def run(
+        self, ends: Ends, inputs: Sequence[Any], call: Callable[..., Sequence[Any]]
+    ) -> list[Any]:
         """Call the method that the inputs fit, on them padded, and give its outputs cropped."""
-        return self.cropped(specs, inputs, call(*self.pick(specs, inputs)))
+        return self.cropped(ends, inputs, call(*self.pick(ends, inputs)))
 
-    def cropped(self, specs: Specs, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    def cropped(self, ends: Ends, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
         """Cut the padding off each output axis that, in every bucket, is as long as an input's."""
-        sources, cut = self._varying(specs, "inputs"), list(outputs)
+        sources, cut = self._varying(ends, _INPUTS), list(outputs)
         told = {(output % len(cut), axis): [(n, a)] for output, axis, n, a in self.follows}
-        for sizes, axes in self._varying(specs, "outputs").items():
+        for sizes, axes in self._varying(ends, _OUTPUTS).items():
             for output, axis in axes if sizes in sources else ():
                 lengths = {inputs[n].shape[a] for n, a in told.get((output, axis), sources[sizes])}
                 if len(lengths) > 1:
@@ -85,9 +90,12 @@ class Buckets:
         return cut
 
 
-def _shapes(method: MethodSpec, values: Sequence[int]) -> list[tuple[int, ...]]:
-    specs = (method.values[index] for index in values)
-    return [spec.shape if isinstance(spec, TensorSpec) else () for spec in specs]
+def ends_of(specs: Specs) -> Ends:
+    def shapes(method: MethodSpec, values: Sequence[int]) -> list[Shape]:
+        found = (method.values[index] for index in values)
+        return [spec.shape if isinstance(spec, TensorSpec) else () for spec in found]
+
+    return {name: (shapes(m, m.inputs), shapes(m, m.outputs)) for name, m in specs.items()}
 
 
 def _fits(position: int, x: Any, shape: Shape, paddable: set[Axis]) -> bool:

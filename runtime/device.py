@@ -161,8 +161,8 @@ class Device:
         if method not in methods:
             raise InvalidInputError(f"There is no method {method!r}. The file has {list(methods)}.")
         calls = [[tensors.as_tensor(x) for x in given] for given in (inputs, *then)]
-        table = buckets.read(methods).get(method)
-        picked = [table.pick(methods, given) if table else (method, given) for given in calls]
+        table, shapes = buckets.read(methods).get(method), buckets.ends_of(methods)
+        picked = [table.pick(shapes, given) if table else (method, given) for given in calls]
         if len(names := {name for name, _ in picked}) > 1:
             raise DeviceError(
                 f"These calls need the buckets {', '.join(sorted(names))}, and a runner loads only "
@@ -174,7 +174,7 @@ class Device:
         if not table:
             return result
         ends = zip(calls, [result.outputs, *result.later], strict=True)
-        first, *later = (table.cropped(methods, *each) for each in ends)
+        first, *later = (table.cropped(shapes, *each) for each in ends)
         return replace(result, outputs=first, later=later)
 
     def _run(self, task: runners.Task, runner: runners.Runner, timeout: float) -> DeviceRun:

@@ -11,7 +11,7 @@ import torch
 
 from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats.blob import Bytes
-from hexport.backend.host import require_linux
+from hexport.backend.host import is_emulated, require_linux
 from hexport.runtime import buckets, contexts, nesting, pte, tensors
 from hexport.runtime.delegates import Delegates
 from hexport.runtime.executor import Executor
@@ -33,7 +33,7 @@ class Model:
 
     def __init__(self, data: Bytes, methods: Mapping[str, pte.MethodSpec] | None = None) -> None:
         self._data, self._specs = data, methods or pte.read(data)
-        self._buckets = buckets.read(self._specs)
+        self._buckets, self._ends = buckets.read(self._specs), buckets.ends_of(self._specs)
         self._lock = threading.Lock()
         copies = _cpu_copies(self._specs)
         hidden = *copies.values(), buckets.METHOD, NO_COPIES
@@ -59,7 +59,7 @@ class Model:
             warnings.warn(f"Running on the CPU, since the NPU cannot. {error}", stacklevel=3)
             self.on_cpu = True
             self._start({name: copies.get(name, name) for name in runnable})
-        self._shapes = {name: nesting.of(spec) for name, spec in self._specs.items()}
+        self._nestings = {name: nesting.Nesting(spec) for name, spec in self._specs.items()}
 
     def _start(self, stored_as: dict[str, str]) -> None:
         self._delegates, shared = Delegates(self._data), dict[int, torch.Tensor]()
@@ -73,6 +73,10 @@ class Model:
         except (RuntimeError, IndexError) as error:
             raise InvalidInputError(f"The .pte file cannot be loaded: {error}") from error
 
+    @property
+    def place(self) -> str:
+        return "the CPU" if self.on_cpu else "the emulator" if is_emulated() else "the NPU"
+
     def _stored_name(self, method: str) -> str:
         if method not in self.methods:
             raise InvalidInputError(f"There is no method {method!r}. The file has {self.methods}.")
@@ -81,7 +85,7 @@ class Model:
     def run_flat(self, method: str, inputs: Sequence[Any]) -> list[Any]:
         """Flat tensors in and out, as on the stock runtime."""
         name, table = self._stored_name(method), self._buckets.get(method)
-        return table.run(self._specs, inputs, self._call) if table else self._call(name, inputs)
+        return table.run(self._ends, inputs, self._call) if table else self._call(name, inputs)
 
     def _call(self, name: str, inputs: Sequence[Any]) -> list[Any]:
         with self._lock:
@@ -92,17 +96,19 @@ class Model:
     def flatten(self, method: str, *inputs: Any, **keywords: Any) -> list[Any]:
         """The inputs as `run_flat` takes them."""
         if keywords or not all(isinstance(x, torch.Tensor) for x in inputs):
-            flat = nesting.flatten(self._shapes[self._stored_name(method)][0], inputs, keywords)
+            flat = nesting.flatten(
+                self._nestings[self._stored_name(method)].inputs, inputs, keywords
+            )
             return [tensors.as_tensor(x) for x in flat]
         return list(inputs)
 
     def run(self, method: str, /, *inputs: Any, **keywords: Any) -> Any:
         """Outputs nest as the model's did. They are NumPy arrays if the first input is one."""
-        output_shape = self._shapes[self._stored_name(method)][1]
+        nested = self._nestings[self._stored_name(method)].nested
         outputs = self.run_flat(method, self.flatten(method, *inputs, **keywords))
         if isinstance(next(iter(inputs or keywords.values()), None), np.ndarray):
             outputs = [x.numpy() if isinstance(x, torch.Tensor) else x for x in outputs]
-        return nesting.nest(output_shape, outputs)
+        return nested(outputs)
 
     def __call__(self, /, *inputs: Any, **keywords: Any) -> Any:
         method = self.methods[0] if len(self.methods) == 1 else "forward"

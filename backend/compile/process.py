@@ -12,6 +12,7 @@ from hexport.backend.formats.specs import Options
 from hexport.backend.host import trim_heap
 from hexport.backend.ir import HALF, Array, ChannelEncoding, Graph, Node, Tensor, ops
 from hexport.backend.ir.conversion import torch_dtype
+from hexport.backend.progress import emulating
 from hexport.backend.qnn import compiler, context, worker
 from hexport.backend.qnn.compiler import Compiled, Estimate
 from hexport.backend.qnn.library import library_folder
@@ -126,7 +127,9 @@ def compile_graphs(graphs: Mapping[str, Graph], options: Options) -> Compiled:
 
 def run(compiled: Compiled, name: str, inputs: Mapping[str, Array]) -> list[Array]:
     """On the emulator, in the child: a graph that is computed wrongly can also crash it."""
-    return worker.call(context.run_once, compiled.binary, name, inputs, timeout=_PATIENCE_SECONDS)
+    request = compiled.binary, name, inputs
+    with emulating():
+        return worker.call(context.run_once, *request, timeout=_PATIENCE_SECONDS)
 
 
 def estimating_soc(soc: Soc) -> Soc:

@@ -15,6 +15,7 @@ from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats import blob
 from hexport.backend.host import is_emulated
 from hexport.backend.ir.encoding import Array
+from hexport.backend.progress import emulating
 from hexport.backend.qnn import worker
 from hexport.backend.qnn.context import Context
 from hexport.backend.qnn.description import ContextInfo, from_json
@@ -81,8 +82,10 @@ class EmulatedContext:
     def run(self, name: str, inputs: Mapping[str, Array]) -> list[Array]:
         if not self._drop.alive:
             raise InvalidInputError("This model was closed.")
-        while (outputs := _emulator.call(_run, self._number, name, inputs, timeout=None)) is None:
-            self._load()
+        request = _run, self._number, name, inputs
+        with emulating():
+            while (outputs := _emulator.call(*request, timeout=None)) is None:
+                self._load()
         return outputs
 
     def close(self) -> None:

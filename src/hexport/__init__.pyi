@@ -8,6 +8,7 @@ from .backend.errors import Unsupported as Unsupported
 from .backend.formats.checksum import with_checksum as with_checksum
 from .backend.frontend.lowerings import lowers as lowers
 from .backend.socs import Soc as Soc
+from .evaluation.samples import Sample as Sample
 from .llm.api import lower_llm as lower_llm
 from .lowering.api import Lowered as Lowered
 from .lowering.api import lower as lower
@@ -18,6 +19,7 @@ from .lowering.fleet import Fleet as Fleet
 from .lowering.fleet import lower_fleet as lower_fleet
 from .quantizer.recipe import Recipe as Recipe
 from .report.comparison import Comparison as Comparison
+from .report.evaluation import Evaluation as Evaluation
 from .report.summary import Report as Report
 from .runtime.bundle import Bundle as Bundle
 from .runtime.contexts import extract_contexts as extract_contexts

@@ -1,7 +1,11 @@
 """The commands and their options."""
 
 import argparse
+import contextlib
+import math
+import re
 from argparse import SUPPRESS
+from collections.abc import Callable
 from typing import Any
 
 from hexport import __version__
@@ -20,6 +24,76 @@ def _input_range(text: str) -> tuple[str, tuple[float, float]]:
         return name.strip(), (float(low), float(high))
     except ValueError:
         raise argparse.ArgumentTypeError(f"{text!r} is not like positions=0:4095") from None
+
+
+def _named(kind: Any, example: str) -> Callable[[str], tuple[str, Any]]:
+    def parse(text: str) -> tuple[str, Any]:
+        name, _, value = text.rpartition("=")
+        with contextlib.suppress(ValueError):
+            if name.strip():
+                return name.strip(), kind(value)
+        raise argparse.ArgumentTypeError(f"{text!r} is not like {example}")
+
+    return parse
+
+
+def _share(text: str) -> float:
+    return float(text.rstrip("%")) / 100 if text.endswith("%") else float(text)
+
+
+def _positive(kind: Any, separators: str, example: str, most: int = 64) -> Callable[[str], Any]:
+    def parse(text: str) -> list[Any]:
+        with contextlib.suppress(ValueError):
+            found = [kind(part) for part in re.split(f"[{separators}]", text)]
+            if len(found) <= most and all(0 < number < math.inf for number in found):
+                return found
+        raise argparse.ArgumentTypeError(f"{text!r} is not like {example}")
+
+    return parse
+
+
+def _count(text: str) -> int:
+    return int(_positive(int, ",", "100", most=1)(text)[0])
+
+
+def _dynamic_axis(text: str) -> tuple[int, ...]:
+    if not (found := re.fullmatch(r"(\d+):(\d+)=(\d+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not like 0:1=512")
+    return tuple(map(int, found.groups()))
+
+
+def _table_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    names: dict[str, Any] = {"type": lambda text: re.split(r"\s*,\s*", text), "default": []}
+    add(
+        "--columns", metavar="NAME[,NAME]", help="of a table's texts, by heading or from 1", **names
+    )
+    add("--label-column", metavar="NAME", help="of its labels (default: label, score, ...)")
+
+
+def _measure_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--measure", help="top-k, cosine, rank, masks, words or perplexity (default: by the model)")
+    aim = {"action": "append", "default": [], "type": _named(_share, "top1_agreement=99%")}
+    add("--aim", metavar="FIGURE=VALUE", help="fail short of this; auto searches for it", **aim)  # type: ignore[arg-type]
+    add("--limit", type=_count, metavar="N", help="evaluate only the first so many")
+
+
+def _shape_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("inputs").add_argument
+    add("--processor", metavar="NAME", help="prepare files as this transformers model does")
+    lengths: dict[str, Any] = {"type": _positive(float, ",", "32,64,128"), "default": []}
+    add("--length", metavar="N[,N]", help="tokens, or seconds; several make buckets", **lengths)
+    sides: dict[str, Any] = {"type": _positive(int, "xX,", "224 or 192x256", most=2), "default": []}
+    add("--image-size", metavar="H[xW]", help="default: the processor's", **sides)
+    add("--pixel-input", action="store_true", help="take uint8 pixels, and normalize on the NPU")
+    for name in ("mean", "std"):
+        add(f"--{name}", nargs="+", type=float, metavar="X", help="default: the processor's")
+    add("--bucket", action="append", default=[], metavar="FILE", help="inputs of another shape")
+    add("--padding", nargs="+", type=_number_or_none, metavar="X", help="to fill each to a bucket")
+    axis: dict[str, Any] = {"action": "append", "default": [], "type": _dynamic_axis}
+    add("--dynamic", metavar="INPUT:AXIS=MOST", help="an axis that varies, on the CPU", **axis)
+    _table_arguments(parser)
 
 
 def _compile_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,14 +123,14 @@ def _compile_arguments(parser: argparse.ArgumentParser) -> None:
 def _model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", help="model.pt2, package.module:factory, hf:NAME, or a name in the zoo")
-    add("-i", "--input", nargs="+", metavar="FILE", help="example inputs: .npy, .npz or .pt")
+    add("-i", "--input", nargs="+", metavar="FILE", help="example inputs: tensors, or a real file")
     _compile_arguments(parser)
     add("-p", "--precision", default="fp16", help="fp16, 8a8w, 16a8w, ..., auto, or a recipe.toml")
     add(
         "-c",
         "--calibration",
         metavar="PATH",
-        help="a data file, a folder of them, or an input list",
+        help="images, sound, text or tensors: a file or a folder",
     )
     repeated: dict[str, Any] = {"action": "append", "default": [], "type": _input_range}
     add(
@@ -66,6 +140,10 @@ def _model_arguments(parser: argparse.ArgumentParser) -> None:
         **repeated,
     )
     add("--thorough", action="store_true", help="round weights with GPTQ: slower, more accurate")
+    scheme: dict[str, Any] = {"action": "append", "default": [], "type": _named(str, "head=fp16")}
+    add("--override", metavar="NAME=SCHEME", help="for a module or an operator", **scheme)
+    add("--per-tensor", dest="per_channel", action="store_false", help="one scale for each weight")
+    _shape_arguments(parser)
     add("--keep-on-cpu", nargs="+", default=[], metavar="NAME", help="modules or operators")
     add("--html", metavar="FILE", help="write the report as a page, with accuracy by layer")
 
@@ -88,7 +166,9 @@ def _lower_llm_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="FILE", help="default: the model's name, with .pte")
     _compile_arguments(parser)
     add("-p", "--precision", default="fp16", help="fp16, 16a8w_kv8, 16a4w_block, ..., or auto")
-    add("-c", "--calibration", metavar="PATH", help="a text file, or data files for an encoder")
+    add("-c", "--calibration", metavar="PATH", help="text, or sound for a speech model")
+    add("--evaluate", metavar="PATH", help="other text, to measure perplexity on")
+    _table_arguments(parser)
     add("--context", type=int, help="the longest sequence (default: 1024)")
     add("--chunk", type=int, help="the tokens of a prompt in one call")
     add("--runner", choices=["executorch", "qualcomm"], default="executorch", help="the app's")
@@ -103,7 +183,7 @@ def _generate_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file")
     add("prompt", nargs="?")
-    add("-i", "--input", metavar="FILE", help="a speech model's features: .npy, .npz or .pt")
+    add("-i", "--input", metavar="FILE", help="a speech model's sound, or its features")
     add("-n", "--max-new-tokens", type=int, metavar="N", help="default: until the answer ends")
     add("--temperature", type=float, default=0.0, help="default: 0, the likeliest token")
     add("--no-chat", dest="chat", action="store_false", default=None, help="use no chat template")
@@ -132,6 +212,10 @@ def parser() -> argparse.ArgumentParser:
     add("-o", "--output", metavar="FILE", help="default: the model's name, with .pte")
     add("--min-sqnr", help="the least accuracy to accept, or none", **least)
     add("--no-verify", dest="verify", action="store_false", help="skip the check on the emulator")
+    add("--evaluate", metavar="PATH", help="other data, to set the file beside PyTorch on")
+    _measure_arguments(lower)
+    add("--aim-data", metavar="PATH", help="to judge --aim on (default: 200 of the calibration's)")
+    add("--tradeoff", action="store_true", help="with auto, list cycles beside accuracy")
     add("--strict", action="store_true", help="fail if anything would run on the CPU")
     add("--cycles", action="store_true", help="estimate cycles for a large file, and by layer")
     add("--integer-io", action="store_true", help="take and give quantized integers")
@@ -146,7 +230,7 @@ def parser() -> argparse.ArgumentParser:
     run = command("run", "run a .pte or a bundle, here or on a device", "a.pte -i x.npy -o y.npz")
     add = run.add_argument
     add("file")
-    add("-i", "--input", nargs="+", metavar="FILE", help="data files or an input list; else noise")
+    add("-i", "--input", nargs="+", metavar="FILE", help="tensors, or a real file; else noise")
     add("-o", "--output", metavar="FILE", help="write the outputs as .npz")
     add(
         "--expected",
@@ -158,7 +242,20 @@ def parser() -> argparse.ArgumentParser:
     add("--method", help="default: forward, or the only one")
     add("--iterations", type=int, default=10, help="timed runs on a device (default: %(default)s)")
     add("--timeout", type=float, default=120, help="seconds on a device (default: %(default)s)")
+    _table_arguments(run)
     _device_arguments(run, **one_device)
+
+    about = "set a saved file beside PyTorch, here or on a device"
+    evaluate = command("evaluate", about, "resnet-50.pte photos/ --aim top1_agreement=0.99")
+    add = evaluate.add_argument
+    add("file")
+    add("data", metavar="PATH", help="images, sound, text or tensors: a file or a folder")
+    add("--model", help="as for lower (default: the hf: model that the file was made from)")
+    add("--method", help="default: forward, or the only one")
+    add("--timeout", type=float, default=120, help="seconds on a device (default: %(default)s)")
+    _measure_arguments(evaluate)
+    _table_arguments(evaluate)
+    _device_arguments(evaluate, **one_device)
 
     compare = command("compare", "name the first layer unlike PyTorch's", "a.pt2 --html a.html")
     _model_arguments(compare)
@@ -172,9 +269,12 @@ def parser() -> argparse.ArgumentParser:
     extract.add_argument("-o", "--output", default=".", metavar="FOLDER", help="default: here")
 
     test = command("test", "run the zoo or test bundles", "--device A B --junit out.xml")
-    what = "bundles, folders of them, or zoo names (default: the zoo)"
+    what = "bundles, folders of them, zoo names or hf: models (default: the zoo)"
     test.add_argument("targets", nargs="*", metavar="NAME", help=what)
-    test.add_argument("-p", "--precision", nargs="+", default=["fp16"], help="for the zoo")
+    test.add_argument("-p", "--precision", nargs="+", default=["fp16"], help="for what is lowered")
+    test.add_argument("-c", "--calibration", metavar="PATH", help="an hf: model's data")
+    test.add_argument("--length", metavar="N[,N]", help="as for lower")
+    test.add_argument("--image-size", metavar="H[xW]", help="as for lower")
     test.add_argument("--junit", metavar="FILE", help="write JUnit XML")
     _device_arguments(test, nargs="*", help="devices to share the work; alone, all of them")
 

@@ -1,5 +1,6 @@
 """Reads inputs and calibration data from files. Nothing in them is ever run."""
 
+import contextlib
 import itertools
 import math
 import os
@@ -15,10 +16,11 @@ import torch
 
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import files
+from hexport.data import folders, tables
 from hexport.runtime import tensors
 
 MAX_BYTES = 4 * 2**30
-_MAX_LIST_BYTES = 64 * 2**20
+_MAX_LIST_BYTES, _LONGEST_ENTRY = 64 * 2**20, 2000
 _GROUPS = tuple, list, Mapping
 _SUFFIXES = (".npy", ".npz", ".pt")
 
@@ -114,27 +116,34 @@ def _from_list(path: Path, wanted: Sequence[Wanted]) -> Iterator[tuple[torch.Ten
             raise InvalidInputError(f"{path}, line {number}: {error}") from None
 
 
-def _in_counting_order(path: Path) -> list[Any]:
-    return [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", path.name)]
+def has_arrays(path: Path) -> bool:
+    return any(folders.found_in(path, _SUFFIXES, is_deep=False))
+
+
+def is_input_list(path: Path) -> bool:
+    """Whether a `.txt` file names raw files, and is not itself the text."""
+    if path.suffix.lower() != ".txt" or not path.is_file():
+        return False
+    lines = (" ".join(record.values()) for _, record in tables.records(path))
+    first = next((line for line in lines if not line.startswith(("#", "%"))), "")[:_LONGEST_ENTRY]
+    with contextlib.suppress(InvalidInputError):
+        return any(_entries(first, path.parent))
+    return bool(re.search(r"\.raw\b", first))
 
 
 def samples(source: files.PathLike, wanted: Sequence[Wanted] = ()) -> Iterator[Any]:
     """Each set of inputs in a file, an input list, or a folder of files."""
-    path = Path(source)
-    if path.is_dir():
-        found = [f for f in path.glob("[!.]*") if f.suffix.lower() in _SUFFIXES]
-        if not found:
-            raise InvalidInputError(f"{path} has no {', '.join(_SUFFIXES)} files.")
-        for file in sorted(found, key=_in_counting_order):
+    path, kinds = Path(source), ", ".join(_SUFFIXES)
+    if has_arrays(path):
+        for file in folders.found_in(path, _SUFFIXES, is_deep=False):
             yield from _from_arrays(file)
-    elif not path.is_file():
-        raise InvalidInputError(f"There is no file {path}.")
-    elif path.suffix.lower() in _SUFFIXES:
-        yield from _from_arrays(path)
     elif path.suffix.lower() == ".txt":
         yield from _from_list(path, wanted)
     else:
-        raise InvalidInputError(f"{path} is not a {', '.join(_SUFFIXES)} file, or a .txt list.")
+        raise InvalidInputError(
+            f"{path} has no tensors: {kinds} files, or a .txt list. Images, sound and text need "
+            "the model's processor, which comes with an hf: model or with --processor."
+        )
 
 
 def example(sources: Sequence[files.PathLike], wanted: Sequence[Wanted] = ()) -> Any:

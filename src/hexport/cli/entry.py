@@ -26,6 +26,7 @@ _HOMES = {
     "lower-llm": "language",
     "generate": "language",
     "doctor": "doctor",
+    "evaluate": "evaluating",
 }
 _NEED_QNN = "lower", "compare", "lower-llm", "generate"
 

@@ -1,100 +1,77 @@
 """`hexport lower` and `hexport compare`."""
 
-import inspect
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
-
-import torch
-from torch.export import ExportedProgram
 
 import hexport
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import files
-from hexport.backend.progress import stage
 from hexport.backend.socs import find_soc
-from hexport.cli import datafiles, model_sources, shipping
+from hexport.cli import requesting, shipping
 from hexport.cli.outcome import Outcome
-from hexport.lowering.capture import Inputs
+from hexport.data.processors import SOURCE, folder_beside
 from hexport.report.summary import Report
-from hexport.runtime.tensors import type_name
-
-
-def _wanted(model: Any, given: Any) -> list[datafiles.Wanted]:
-    if isinstance(model, ExportedProgram):
-        names = list(map(str, model.graph_signature.user_inputs))
-        if given is None:
-            given = model.example_inputs and Inputs(*model.example_inputs)
-    else:
-        names = list(given if isinstance(given, Mapping) else _parameters(model))
-    flat = [] if given is None else Inputs.of(given).flat
-    names = names if len(names) >= len(flat) else [""] * len(flat)
-    named = ((name, x) for name, x in zip(names, flat, strict=False) if torch.is_tensor(x))
-    return [datafiles.Wanted(name, type_name(x), x.shape) for name, x in named]
-
-
-class _Rereadable:
-    def __init__(self, path: str, wanted: list[datafiles.Wanted]) -> None:
-        self.path, self.wanted = path, wanted
-
-    def __iter__(self) -> Iterator[Any]:
-        return datafiles.samples(self.path, self.wanted)
-
-
-def _request(arguments: Namespace) -> tuple[model_sources.Source, dict[str, Any]]:
-    with stage("Loading the model"):
-        source = model_sources.find(arguments.model, bool(arguments.input))
-    inputs = source.inputs
-    if arguments.input:
-        inputs = datafiles.example(arguments.input, _wanted(source.model, inputs))
-    if inputs is None and not isinstance(source.model, ExportedProgram):
-        raise InvalidInputError("Give --input, or have the factory return (model, inputs).")
-    wanted = _wanted(source.model, inputs)
-    if isinstance(inputs, Mapping) and not inputs.keys() <= set(_parameters(source.model)):
-        inputs = tuple(inputs.values())  # Names that are not the model's give only an order.
-    settings = shipping.settings_of(arguments) | {"precision": arguments.precision}
-    settings["input_ranges"] = {int(n) if n.isdecimal() else n: r for n, r in arguments.input_range}
-    path = arguments.calibration
-    calibration = _Rereadable(path, wanted) if path else source.calibration
-    return source, settings | {"example_inputs": inputs, "calibration": calibration}
-
-
-def _parameters(model: Any) -> list[str]:
-    return (
-        [] if isinstance(model, ExportedProgram) else [*inspect.signature(model.forward).parameters]
-    )
 
 
 def _write_page(path: str, lowered: hexport.Lowered, comparison: hexport.Comparison | None) -> None:
     files.write(path, lowered.report.html(comparison).encode(errors="replace"))
 
 
+def _evaluate(lowered: hexport.Lowered, asked: requesting.Asked, arguments: Namespace) -> None:
+    if asked.evaluation:
+        samples = asked.evaluation.limited(arguments.limit).samples()
+        lowered.evaluate(samples, asked.settings["measure"])
+
+
+def _save_processor(asked: requesting.Asked, path: files.PathLike, arguments: Namespace) -> None:
+    """An earlier model's, left beside a new file, would be taken for its own."""
+    if asked.processor and Path(path).is_file():
+        asked.processor.save(path, arguments.model)
+    else:
+        (folder_beside(path) / SOURCE).unlink(missing_ok=True)
+
+
+def _lower_fleet(asked: requesting.Asked, socs: list[hexport.Soc], arguments: Namespace) -> Outcome:
+    fleet = hexport.lower_fleet(asked.source.model, socs=socs, **asked.settings)
+    for lowered in fleet.files.values():
+        _evaluate(lowered, asked, arguments)
+    outcome = shipping.ship(fleet, asked.source.name, arguments)
+    for name in outcome.data["files"]:
+        _save_processor(asked, Path(arguments.output or asked.source.name, name), arguments)
+    return outcome
+
+
 def lower(arguments: Namespace) -> Outcome:
     outputs = arguments.output, arguments.html, arguments.bundle, arguments.save_recipe
     for path in filter(None, outputs):
         files.require_folder_of(path)
-    soc, *others = shipping.socs_of(arguments)
-    if others and any(outputs[1:]):
-        raise InvalidInputError(
-            "--html, --bundle and --save-recipe describe one file. Name one SoC."
-        )
-    source, settings = _request(arguments)
-    if others:
-        fleet = hexport.lower_fleet(source.model, socs=[soc, *others], **settings)
-        return shipping.ship(fleet, source.name, arguments)
-    lowered = hexport.lower(source.model, soc=soc, **settings)
+    socs = shipping.socs_of(arguments)
+    if socs[1:] and any(outputs[1:]):
+        raise InvalidInputError("--html, --bundle and --save-recipe are for one file, so one SoC.")
+    asked = requesting.asked(arguments)
+    if socs[1:]:
+        return _lower_fleet(asked, socs, arguments)
+    lowered = hexport.lower(asked.source.model, soc=socs[0], **asked.settings)
+    _evaluate(lowered, asked, arguments)
     shipping.check([lowered], arguments)
-    output = arguments.output or f"{source.name}.pte"
+    output = arguments.output or f"{asked.source.name}.pte"
     lowered.save(output)
+    _save_processor(asked, output, arguments)
     if arguments.bundle:
         lowered.bundle().save(arguments.bundle)
     if arguments.save_recipe:
         lowered.recipe.save(arguments.save_recipe)
     if arguments.html:
-        settings |= {"precision": lowered.recipe, "soc": soc}
-        comparison = hexport.compare(source.model, **settings) if arguments.verify else None
-        _write_page(arguments.html, lowered, comparison)
+        settled = {"precision": lowered.recipe, "soc": socs[0], "aim": None, "tradeoff": False}
+        again: dict[str, Any] = asked.settings | settled | {"buckets": (), "padding": None}
+        is_cheap = arguments.verify and not asked.settings["buckets"]
+        _write_page(
+            arguments.html,
+            lowered,
+            hexport.compare(asked.source.model, **again) if is_cheap else None,
+        )
     return _outcome(arguments, lowered.report, output)
 
 
@@ -108,13 +85,12 @@ def _outcome(arguments: Namespace, report: Report, output: str) -> Outcome:
 
 
 def compare(arguments: Namespace) -> Outcome:
-    soc = find_soc(arguments.soc)
-    source, settings = _request(arguments)
-    settings["soc"] = soc
-    comparison = hexport.compare(source.model, threshold=arguments.threshold, **settings)
+    soc, asked = find_soc(arguments.soc), requesting.asked(arguments)
+    model, settings = asked.source.model, dict[str, Any](asked.settings, soc=soc)
+    comparison = hexport.compare(model, threshold=arguments.threshold, **settings)
     if arguments.html:
         floor: dict[str, Any] = {} if arguments.precision == "auto" else {"min_sqnr": None}
-        _write_page(arguments.html, hexport.lower(source.model, **settings, **floor), comparison)
+        _write_page(arguments.html, hexport.lower(model, **settings, **floor), comparison)
     wrong = comparison.first_wrong
     data = asdict(comparison) | {"first_wrong": wrong and asdict(wrong)}
     return Outcome(str(comparison), data, not wrong)

@@ -5,16 +5,18 @@ import importlib
 import inspect
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
+from torch.export import ExportedProgram
 
 from hexport.backend.errors import InvalidInputError
-from hexport.backend.progress import on_terminal
-from hexport.lowering.capture import Exportable
+from hexport.data.processors import pretrained, quiet_transformers
+from hexport.lowering.capture import Exportable, Inputs
 
 _TOKENS = 128
 _SENTENCE = "The quick brown fox jumps over the lazy dog. "
@@ -27,6 +29,7 @@ class Source:
     model: Exportable
     inputs: Any = None
     calibration: Any = None
+    hub_name: str = ""
 
 
 def _exported(path: Path) -> Source:
@@ -53,57 +56,61 @@ def _from_factory(text: str) -> Source:
     return Source(name, *(made if isinstance(made, tuple) else [made]))
 
 
-def _example_for(name: str, model: Any, transformers: Any) -> dict[str, torch.Tensor]:
+def made_up(source: Source, sizes: Sequence[int]) -> list[dict[str, torch.Tensor]]:
+    """Inputs for a `transformers` model, in each of the lengths, or of that height and width."""
+    model: Any = source.model
     config, kind = model.config, model.main_input_name
     noise = functools.partial(torch.randn, generator=torch.Generator().manual_seed(0))
     if kind == "input_ids":
-        ids = transformers.AutoTokenizer.from_pretrained(name)(
-            _SENTENCE * _TOKENS, truncation=True, max_length=_TOKENS, return_tensors="pt"
-        ).input_ids
-        return {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        tokenizer, text = pretrained("AutoTokenizer", source.hub_name), _SENTENCE * _TOKENS
+        cut = {"truncation": True, "return_tensors": "pt"}
+        texts = (tokenizer(text * 8, max_length=n, **cut).input_ids for n in sizes or [_TOKENS])
+        return [{"input_ids": ids, "attention_mask": torch.ones_like(ids)} for ids in texts]
     if kind == "pixel_values":
         size = getattr(config, "image_size", 224)
         size = size if isinstance(size, int) and size <= 384 else 224
-        return {kind: noise(1, getattr(config, "num_channels", 3), size, size)}
+        return [{kind: noise(1, getattr(config, "num_channels", 3), *sizes or (size, size))}]
     if kind == "input_features":
-        return {kind: noise(1, config.num_mel_bins, 2 * config.max_source_positions)}
+        return [{kind: noise(1, config.num_mel_bins, 2 * config.max_source_positions)}]
     if kind == "input_values":
-        return {kind: noise(1, 16_000)}
-    raise InvalidInputError(f"hexport cannot make up {kind} for {name}. Give --input.")
+        return [{kind: noise(1, length)} for length in sizes or [16_000]]
+    raise InvalidInputError(f"hexport cannot make up {kind} for {source.hub_name}. Give --input.")
 
 
-def quiet_transformers() -> Any:
-    try:
-        transformers = importlib.import_module("transformers")
-    except ImportError:
-        raise InvalidInputError("Such models need `pip install transformers`.") from None
-    transformers.logging.set_verbosity_error()
-    if not on_terminal():
-        transformers.logging.disable_progress_bar()
-    return transformers
-
-
-def _from_hub(name: str, has_inputs: bool) -> Source:
+def class_for(config: Any) -> Any:
     transformers = quiet_transformers()
-    try:
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-        kind = getattr(transformers, (config.architectures or [""])[0], transformers.AutoModel)
-        model = kind.from_pretrained(name, dtype=torch.float32)
-    except (OSError, ValueError) as error:
-        raise InvalidInputError(f"Cannot load {name}: {str(error).splitlines()[0]}") from None
+    named = getattr(transformers, (config.architectures or [""])[0], None)
+    return named or transformers.MODEL_MAPPING.get(type(config), transformers.AutoModel)
+
+
+def _from_hub(name: str) -> Source:
+    model = pretrained(
+        class_for(pretrained("AutoConfig", name)).__name__, name, dtype=torch.float32
+    )
     if "decoder_input_ids" in inspect.signature(model.forward).parameters:
         model = model.get_encoder()  # A decoder needs a loop around it, which is the user's.
     model.config.use_cache = False
-    inputs = None if has_inputs else _example_for(name, model, transformers)
-    return Source(Path(name).name, model, inputs)
+    return Source(Path(name).resolve().name, model, hub_name=name)
 
 
-def find(text: str, has_inputs: bool) -> Source:
+def parameters(model: Exportable) -> list[str]:
+    if isinstance(model, ExportedProgram):
+        return []
+    return [*inspect.signature(model.forward).parameters]
+
+
+def arguments(model: Exportable, given: Any) -> Inputs:
+    """Names that are not the model's own give only an order."""
+    is_foreign = isinstance(given, Mapping) and not given.keys() <= set(parameters(model))
+    return Inputs.of(tuple(given.values()) if is_foreign else given)
+
+
+def find(text: str) -> Source:
     """From `model.pt2`, `hf:NAME`, `package.module:factory`, or a name in the zoo."""
     if text.lower().endswith(".pt2"):
         return _exported(Path(text))
     if text.startswith("hf:"):
-        return _from_hub(text.removeprefix("hf:"), has_inputs)
+        return _from_hub(text.removeprefix("hf:"))
     if Path(text).is_file():
         raise InvalidInputError(f"{text} is not a .pt2 file. Save one with torch.export.save.")
     if ":" in text:

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 
 from hexport.backend.compat.pytorch import pytree
-from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import blob, files
 from hexport.backend.host import is_emulated
-from hexport.backend.ir.conversion import as_real, as_stored
+from hexport.backend.ir.conversion import as_real
 from hexport.backend.progress import stage
 from hexport.cli import datafiles
 from hexport.cli.outcome import Outcome
-from hexport.runtime import bundle, contexts, nesting, pte, tensors
+from hexport.cli.saved import Saved, device_of
+from hexport.runtime import bundle, pte, tensors
 from hexport.runtime.device import Device
 from hexport.runtime.loading import load
 
@@ -32,31 +32,17 @@ def _noise(spec: Any) -> Any:
     return (noise if dtype.is_floating_point else torch.ones(spec.shape)).to(dtype)
 
 
-def _inputs(arguments: Namespace, method: str, spec: pte.MethodSpec) -> list[Any]:
-    specs = [spec.values[index] for index in spec.inputs]
+def _inputs(arguments: Namespace, saved: Saved) -> list[Any]:
     if not arguments.input:
-        return [_noise(each) for each in specs]
-    names = nesting.input_names(spec)
-    named = ((n, s) for n, s in zip(names, specs, strict=True) if isinstance(s, pte.TensorSpec))
-    wanted = [datafiles.Wanted(name, s.dtype, s.shape) for name, s in named]
-    given = datafiles.example(arguments.input, wanted)
-    if isinstance(given, Mapping) and given.keys() == set(names):
-        given = [given[name] for name in names]
-    flat = pytree.tree_leaves(given)
-    if len(flat) != len(specs):
-        return flat  # Running it explains.
-    # NumPy saves float64 unless told otherwise.
-    flat = [
-        x.float() if getattr(x, "dtype", None) == torch.float64 and s.dtype == "float32" else x
-        for x, s in zip(flat, specs, strict=True)
-    ]
-    return as_stored(flat, contexts.edge_encodings(method, spec)[0])
+        return [_noise(each) for each in saved.ends]
+    if arguments.input[1:]:
+        return saved.flat(datafiles.example(arguments.input, saved.wanted))
+    return saved.flat(saved.read(arguments.input[0]).first_whole())
 
 
 def _run_here(data: blob.Bytes, method: str, calls: list[list[Any]]) -> tuple[list[Any], str]:
     with stage("Running"), load(data) as model:
-        where = "the CPU" if model.on_cpu else "the emulator" if is_emulated() else "the NPU"
-        return [model.run_flat(method, inputs) for inputs in calls], where
+        return [model.run_flat(method, inputs) for inputs in calls], model.place
 
 
 def _on_state(methods: Mapping[str, pte.MethodSpec], method: str, calls: int) -> list[str]:
@@ -82,16 +68,11 @@ def _replay(data: blob.Bytes, device: Device | None) -> Outcome:
 
 
 def run(arguments: Namespace) -> Outcome:
-    data, device = files.read(arguments.file), None
-    if arguments.device is not None:
-        device = Device(arguments.device or None, arguments.sdk, arguments.runner, arguments.soc)
+    data, device = files.read(arguments.file), device_of(arguments)
     if files.is_zip(data):
         return _replay(data, device)
-    methods = pte.read(data)
-    method = arguments.method or ("forward" if len(methods) > 1 else next(iter(methods)))
-    if method not in methods:
-        raise InvalidInputError(f"Choose one of {list(methods)} with --method.")
-    inputs = _inputs(arguments, method, methods[method])
+    saved = Saved(data, arguments)
+    methods, method, inputs = saved.methods, saved.method, _inputs(arguments, saved)
     expected = arguments.expected and pytree.tree_leaves(datafiles.example(arguments.expected))
     expected = expected and [expected]
     against, latency, remarks = "the expected outputs", None, []
@@ -107,8 +88,7 @@ def run(arguments: Namespace) -> Outcome:
         )
         if emulates:
             expected, against = _run_here(data, method, calls)
-            encodings = contexts.edge_encodings(method, methods[method])[1]
-            expected = [as_real(each, encodings) for each in expected]
+            expected = [as_real(each, saved.encodings[1]) for each in expected]
     else:
         answers, where = _run_here(data, method, [inputs])
     outputs = answers[0]
@@ -118,6 +98,8 @@ def run(arguments: Namespace) -> Outcome:
     described = [{"dtype": tensors.type_name(x), "shape": list(x.shape)} for x in given]
     lines = [f"Ran {method} on {where}{'' if arguments.input else ', on noise'}"]
     lines += [f"output {n}: {each['dtype']}{each['shape']}" for n, each in enumerate(described)]
+    is_prepared = arguments.input and "processor" in vars(saved) and saved.processor
+    lines += saved.processor.meaning(as_real(outputs, saved.encodings[1])[0]) if is_prepared else []
     sqnr, least = None, vars(arguments).get("min_sqnr", _LEAST_AGREEMENT_DB)
     if expected is not None:
         cases = (bundle.Case(method, inputs, each) for each in expected)
@@ -126,7 +108,7 @@ def run(arguments: Namespace) -> Outcome:
     if latency:
         times = "warm-up {warm_up:.2f} ms, median {median:.2f} ms, p90 {p90:.2f} ms"
         lines.append(times.format(**asdict(latency)))
-    summary = {"method": method, "on": where, "outputs": described, "sqnr": sqnr}
+    summary: dict[str, Any] = {"method": method, "on": where, "outputs": described, "sqnr": sqnr}
     summary["latency_ms"] = latency and asdict(latency)
     return Outcome(
         "\n".join(lines + remarks), summary, sqnr is None or least is None or sqnr >= least

@@ -13,6 +13,8 @@ from hexport.lowering.api import Lowered
 from hexport.lowering.fleet import Fleet
 from hexport.lowering.request import Request
 
+_NOT_AS_THEY_ARE = {"precision", "calibration", "aim", "aim_data"}
+
 
 def socs_of(arguments: Namespace) -> list[Soc]:
     return [find_soc(name) for name in arguments.soc.strip(", ").split(",")]
@@ -21,13 +23,15 @@ def socs_of(arguments: Namespace) -> list[Soc]:
 def settings_of(arguments: Namespace, *more: str) -> dict[str, Any]:
     """Those of `lower`'s keywords, and of these, that the command line has as they are."""
     names = {*Options.names(), *(field.name for field in fields(Request)), *more}
-    return {n: x for n, x in vars(arguments).items() if n in names - {"precision", "calibration"}}
+    return {n: x for n, x in vars(arguments).items() if n in names - _NOT_AS_THEY_ARE}
 
 
 def check(files: Iterable[Lowered], arguments: Namespace) -> None:
-    """The emulator cannot load shared weights."""
-    for lowered in files if arguments.verify and "share_weights" not in arguments else ():
-        if lowered.report.measured_sqnr is None:
+    """Unless each has been run already. A language model's shared weights cannot be."""
+    for lowered in files if arguments.verify else ():
+        report = lowered.report
+        is_unloadable = report.language and "share_weights" in arguments
+        if report.measured_sqnr is None and not (report.evaluation or is_unloadable):
             with stage("Checking on the emulator"):
                 lowered.verify()
 

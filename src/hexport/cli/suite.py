@@ -11,6 +11,8 @@ import pytest
 from hexport import Bundle, Device, lower
 from hexport.backend.passes.fp16 import SCALES_AN_END
 from hexport.backend.socs import DEFAULT_SOC
+from hexport.cli import requesting
+from hexport.cli.arguments import parser
 from hexport.test_models import zoo
 
 _LEAST_DB = {"fp16": 40.0}
@@ -35,6 +37,14 @@ def _replay(bundle: Bundle, record_property: Any) -> None:
     record_property("sqnr", min(bundle.replay(device)))
 
 
+def _of_users_data(name: str, precision: str, soc: Any) -> Bundle:
+    """With a case for the example of each bucket."""
+    asked = requesting.asked(
+        parser().parse_args(["lower", name, "-p", precision, *_settings["data"]])
+    )
+    return lower(asked.source.model, soc=soc, **asked.settings).bundle()
+
+
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     metafunc.parametrize(("name", "precision"), _settings["cases"])
 
@@ -44,9 +54,11 @@ def test_model(name: str, precision: str, record_property: Any) -> None:
     if precision == "bundle":
         _replay(Bundle.load(name), record_property)
         return
-    specimen, device = zoo.find(name), _device()
-    soc = device.soc if device else _settings["soc"] or DEFAULT_SOC
-    least = _LEAST_DB.get(precision, _LEAST_QUANTIZED_DB)
+    soc = device.soc if (device := _device()) else _settings["soc"] or DEFAULT_SOC
+    if name.startswith("hf:"):
+        _replay(_of_users_data(name, precision, soc), record_property)
+        return
+    specimen, least = zoo.find(name), _LEAST_DB.get(precision, _LEAST_QUANTIZED_DB)
     model, inputs, calibration = specimen.build(), specimen.inputs(), specimen.calibration()
     lowered = lower(model, inputs, soc, precision, calibration, min_sqnr=least)
     assert all(f.reason == SCALES_AN_END for f in lowered.report.fallbacks), str(lowered.report)

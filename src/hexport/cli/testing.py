@@ -31,7 +31,9 @@ def _cases(arguments: Namespace) -> list[tuple[str, str]]:
     if names or not paths:
         require_linux()
         zoo = importlib.import_module("hexport.test_models.zoo")
-        names = [zoo.find(name).module.__name__ for name in names] or list(zoo.ZOO)
+        names = [
+            n if n.startswith("hf:") else zoo.find(n).module.__name__ for n in names or zoo.ZOO
+        ]
     cases = [(str(path), "bundle") for path in bundles]
     cases += [(name, precision) for name in names for precision in arguments.precision]
     if not cases:
@@ -50,6 +52,8 @@ def _devices(arguments: Namespace) -> list[str]:
 def test(arguments: Namespace) -> Outcome:
     devices = _devices(arguments)
     settings = {name: getattr(arguments, name) for name in ("sdk", "runner", "soc")}
+    given = {name: getattr(arguments, name) for name in ("calibration", "length", "image_size")}
+    settings["data"] = [f"--{name.replace('_', '-')}={x}" for name, x in given.items() if x]
     with tempfile.TemporaryDirectory(prefix="hexport-") as folder:
         report, asked = Path(folder, "junit.xml"), Path(folder, "settings.json")
         asked.write_text(json.dumps(settings | {"devices": devices, "cases": _cases(arguments)}))

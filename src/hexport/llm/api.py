@@ -119,6 +119,8 @@ def lower_llm(
     """
     for name in _THE_RUNNERS_OWN & settings.keys():
         raise InvalidInputError(f"lower_llm takes no {name}: the runner fixes the inputs.")
+    for name in settings.keys() & {"aim", "aim_data", "measure", "tradeoff"}:
+        raise InvalidInputError(f"lower_llm takes no {name}: it aims at max_perplexity_ratio.")
     if runner not in _RUNNERS:
         raise InvalidInputError(f"runner must be {' or '.join(_RUNNERS)}, not {runner!r}.")
     asked, options = split_settings(settings)

@@ -1,5 +1,6 @@
 """A language model's finished file."""
 
+import functools
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -9,18 +10,23 @@ from hexport.backend.errors import AccuracyError, InvalidInputError
 from hexport.backend.formats import files
 from hexport.backend.frontend.program import results_of
 from hexport.backend.passes.state import written
-from hexport.llm import reference
+from hexport.evaluation import judging
+from hexport.llm import evaluating, reference
 from hexport.llm.job import ContractJob
-from hexport.llm.passages import opening, passages, tokens_of
+from hexport.llm.passages import opening, passage_length, passages, tokens_of
+from hexport.llm.perplexity import Scorer
 from hexport.lowering.api import Lowered
 from hexport.lowering.request import Default
+from hexport.lowering.simulation import Simulation, saturated_in
 from hexport.partitioner.plan import Plan
+from hexport.report.evaluation import Evaluation
 from hexport.report.language import LanguageFigures, Perplexity
 from hexport.runtime.language import TOKENIZER_SETTINGS, LanguageModel, tokenizer_folder
 from hexport.runtime.loading import load
 
 _QUANTIZED_MIN_SQNR = 5.0
 """Perplexity has judged the rounding. This only tells a file that works from one that does not."""
+_TOKENS_ON_THE_FILE = 12
 _OF_AN_EARLIER_MODEL = TOKENIZER_SETTINGS, "tokenizer.json", "chat_template.jinja"
 """Left beside a new file, these would be taken for its own."""
 
@@ -96,6 +102,32 @@ class LoweredLanguageModel(Lowered):
                 f"{self._threshold:g} dB required."
             )
         return found
+
+    def evaluate(self, data: Any, *others: Any, **settings: Any) -> Evaluation:
+        """Perplexity and agreement on text or token ids, simulated. Its start runs on the file."""
+        decoder, measure = self._contract.decoder, (*others, settings.pop("measure", None))[0]
+        if settings or others[1:]:
+            raise InvalidInputError("A language model is evaluated on text alone, by a measure.")
+        evaluating.require_decoder(decoder.model)
+        tokens = tokens_of(data, self.tokenizer, decoder.anatomy.vocabulary)
+        length = (
+            self._scorer.length if self._scorer else passage_length(len(tokens), decoder.context)
+        )
+        text = passages(tokens, length, opening(self.tokenizer), decoder)
+        options = next(iter(self._interface.plans.values())).options
+        scorer = self._scorer or Scorer(
+            evaluating.uncalibrated_teacher(decoder, text[0], self.recipe, options), decoder
+        )
+        answered = judging.beside(scorer.exact, evaluating.named(text, self.tokenizer))
+        tally = judging.tally(answered, scorer.simulation(), measure, decoder.model)
+        found = tally.evaluation("the simulation", functools.partial(saturated_in, scorer.plan))
+        if not options.share_weights:
+            found.checked, found.checked_sqnr = 1, self.verify(text[0][0][:, :_TOKENS_ON_THE_FILE])
+        self.report.evaluation = found
+        return found
+
+    def simulation(self) -> Simulation:
+        raise InvalidInputError("A language model has no such simulation. Use evaluate(text).")
 
     def perplexity(self, text: Any) -> Perplexity:
         """Of the quantized model, simulated, and of the fp32 one, on text or token ids."""

@@ -1,9 +1,11 @@
 """Judges a quantized language model, by simulating its teacher's graph beside the exact one."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from typing import Any
 
+import torch
 import torch.nn.functional as F
 
 from hexport.backend import passes
@@ -33,22 +35,31 @@ class Scorer:
             raise LoweringError(f"The model cannot be scored: {finished.refusals}")
         return finished
 
+    def simulation(self, encoded: Mapping[Partition, Graph] | None = None) -> Callable[..., Any]:
+        """From a passage to the logarithms of its next tokens' probabilities."""
+        graphs = {
+            p: self._finished(encoded[p] if encoded else p.encoded) for p in self.plan.partitions
+        }
+
+        def run(passage: Passage) -> torch.Tensor:
+            (logits,) = self.plan.execution.run(passage, lambda p, x: simulate(graphs[p], x))
+            return logits.log_softmax(-1)
+
+        return run
+
+    def exact(self, passage: Passage) -> torch.Tensor:
+        with quiet(), self._decoder.exactly():
+            return Teacher(self._decoder)(*passage).log_softmax(-1)
+
     def __call__(
         self, passages: Iterable[Passage], encoded: Mapping[Partition, Graph] | None = None
     ) -> Perplexity:
-        parts = self.plan.partitions
-        graphs = {
-            part: self._finished(encoded[part] if encoded else part.encoded) for part in parts
-        }
+        simulated = self.simulation(encoded)
         ours = exact = divergence = 0.0
         count = 0
-        for tokens, positions in counting(passages, "Scoring", "passage"):
-            (logits,) = self.plan.execution.run(
-                [tokens, positions], lambda p, x: simulate(graphs[p], x)
-            )
-            found = logits[0, :-1].log_softmax(-1)
-            with quiet(), self._decoder.exactly():
-                wanted = Teacher(self._decoder)(tokens, positions)[0, :-1].log_softmax(-1)
+        for passage in counting(passages, "Scoring", "passage"):
+            tokens = passage[0]
+            found, wanted = (run(passage)[0, :-1] for run in (simulated, self.exact))
             ours += F.nll_loss(found, tokens[0, 1:], reduction="sum").item()
             exact += F.nll_loss(wanted, tokens[0, 1:], reduction="sum").item()
             divergence += F.kl_div(found, wanted, reduction="sum", log_target=True).item()

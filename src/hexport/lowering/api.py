@@ -1,7 +1,9 @@
 """`hexport.lower`: a model in, a .pte out."""
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -13,20 +15,25 @@ from hexport.backend.compile.emulation import on_emulator
 from hexport.backend.errors import AccuracyError, InvalidInputError
 from hexport.backend.formats import files
 from hexport.backend.formats.specs import Options
-from hexport.backend.ir.conversion import as_stored
+from hexport.backend.ir.conversion import as_real, as_stored
 from hexport.backend.progress import stage
 from hexport.backend.socs import DEFAULT_SOC, Soc
+from hexport.evaluation import judging
+from hexport.evaluation.measures import Choice
+from hexport.evaluation.samples import samples_of
 from hexport.lowering.assembly import assemble
-from hexport.lowering.capture import Inputs, quiet
+from hexport.lowering.capture import Inputs, quiet, run_eagerly
 from hexport.lowering.job import Job, Model
 from hexport.lowering.request import Default, Request, split_settings
+from hexport.lowering.simulation import Flat, Simulation
 from hexport.lowering.turns import sparing_the_collector
 from hexport.partitioner.integer_outputs import Judge, reals_only
-from hexport.partitioner.plan import Plan
+from hexport.quantizer.batches import fingerprint
 from hexport.quantizer.recipe import Recipe
+from hexport.report.evaluation import Evaluation
 from hexport.report.summary import Report, report_of
 from hexport.runtime import pte
-from hexport.runtime.bundle import Bundle, Case, comparable
+from hexport.runtime.bundle import Bundle, Case
 from hexport.runtime.contexts import EndEncodings, edge_encodings
 from hexport.runtime.loading import load
 
@@ -34,9 +41,6 @@ _FP16_MIN_SQNR = 25.0
 _CALLS_WITH_STATE = 4
 _BEST_SCORES_DB = 40.0
 """The scores behind an index are not taken to be more precise than this."""
-
-Run = Callable[[Case, list[Any]], list[Any]]
-"""From a case, and its inputs as the model takes them, to real outputs."""
 
 
 class Lowered:
@@ -47,6 +51,11 @@ class Lowered:
         self.recipe: Recipe = job.recipe
         """The precision of each part. Save it to repeat or edit what `auto` chose."""
         self.report: Report = report_of(job.plans, job.recipe, len(buffer), job.predicted_sqnr)
+        self.report.buckets = [table.methods for table in job.buckets.values()]
+        self.report.tradeoff = job.tradeoff
+        self._interface, self._measure = job.interface.as_it_stands(), job.request.measure
+        batches = job.quantizer.batches.values() if job.quantizer else ()
+        self._calibrated_on = set[int]().union(*(each.seen for each in batches))
         self._captured = job.captured
         self._programs = {method: plan.program for method, plan in job.plans.items()}
         unset = isinstance(job.request.min_sqnr, Default)
@@ -72,7 +81,7 @@ class Lowered:
 
     def _case(self, method: str, inputs: Any, state: dict[int, torch.Tensor]) -> Case:
         given, random = self._given(method, inputs), self._programs[method].random_outputs()
-        expected = pytree.tree_leaves(self._captured[method].run_eagerly(given, state))
+        expected = pytree.tree_leaves(run_eagerly(self._captured[method].model, given, state))
         kept = [None if position in random else x for position, x in enumerate(expected)]
         return Case(method, as_stored(Inputs.of(given).flat, self.encodings(method)[0]), kept)
 
@@ -87,14 +96,61 @@ class Lowered:
 
         Returns the worst output's SQNR in dB, and raises AccuracyError if that is too low.
         """
-        with load(self.buffer) as model:
-
-            def run(case: Case, _: list[Any]) -> list[Any]:
-                return comparable(self.buffer, case, model.run_flat(case.method, case.inputs))
-
+        with self._real() as run:
             return self._check(run, inputs, method)
 
-    def _check(self, run: Run, inputs: Any = None, method: str | None = None) -> float:
+    def simulation(self) -> Simulation:
+        """A callable that takes and gives what the model does, and rounds as the file does."""
+        return Simulation(self._interface)
+
+    def evaluate(
+        self,
+        data: Iterable[Any],
+        measure: Choice = None,
+        labels: Iterable[Any] | None = None,
+        method: str | None = None,
+    ) -> Evaluation:
+        """Set the simulation beside PyTorch on the data, by the measure that fits the task.
+
+        The first samples also run on the real file, and AccuracyError is raised if that is worse.
+        """
+        interface, method = self._interface, self._interface.method(method)
+        simulated, seen = interface.through(interface.on(interface.simulated()), method), 0
+
+        def run(inputs: Any) -> Any:
+            nonlocal seen
+            seen += fingerprint(interface.flatten(method, inputs)) in self._calibrated_on
+            return simulated(inputs)
+
+        answered = judging.beside(interface.in_pytorch(method), samples_of(data, labels))
+        model, choice = self._captured[method].model, measure or self._measure
+        tally = judging.tally(answered, run, choice, model, judging.ON_THE_FILE)
+        found = tally.evaluation("the simulation", functools.partial(interface.saturated, method))
+        with self._real() as flat:
+            found.checked_sqnr = tally.on_the_file(interface.through(flat, method))
+        found.checked = len(tally.first)
+        if seen:
+            found.notes.append(f"Calibration saw {seen} of these, which flatters the figures.")
+        self.report.evaluation = found
+        return found
+
+    @contextlib.contextmanager
+    def _real(self) -> Iterator[Flat]:
+        """The file's methods on real numbers. The emulator can load shared weights only apart."""
+        options = next(iter(self._interface.plans.values())).options
+        if options.share_weights:
+            yield self._interface.on(on_emulator(options))
+            return
+        with load(self.buffer) as model:
+            encodings = functools.cache(self.encodings)
+
+            def run(method: str, flat: list[Any]) -> list[Any]:
+                given, results = encodings(method)
+                return as_real(model.run_flat(method, as_stored(flat, given)), results)
+
+            yield run
+
+    def _check(self, run: Flat, inputs: Any = None, method: str | None = None) -> float:
         methods = [method] if method else list(self._captured)[: None if inputs is None else 1]
         rounds = _CALLS_WITH_STATE if any(p.initial_state() for p in self._programs.values()) else 1
         results, state = dict.fromkeys(methods, math.inf), dict[int, torch.Tensor]()
@@ -102,7 +158,7 @@ class Lowered:
             before = {address: x.clone() for address, x in state.items()}
             case = self._case(name, inputs, state)
             given = self._given(name, inputs).flat
-            outputs = run(case, given)
+            outputs = list(run(name, Inputs.of(given).flat))[-len(case.expected) :]
             judge = Judge(self._programs[name], given, before)
             results[name] = min(results[name], self._score(name, case.expected, outputs, judge))
         name = min(results, key=results.__getitem__)
@@ -129,17 +185,6 @@ class Lowered:
                 "explain. `hexport compare` names the layer at fault."
             )
         return measured
-
-
-def _run_partitions(plans: Mapping[str, Plan]) -> Run:
-    """As the file would run, but each graph alone: the emulator cannot load shared weights."""
-    state: dict[int, torch.Tensor] = {}
-
-    def run(case: Case, inputs: list[Any]) -> list[Any]:
-        plan = plans[case.method]
-        return plan.execution.run(inputs, on_emulator(plan.options), state)
-
-    return run
 
 
 @overload
@@ -209,8 +254,5 @@ def finish(
             lowered = results[target.soc.name] = described(job, buffer)
             if job.predicted_sqnr is None and isinstance(request.min_sqnr, int | float):
                 with stage("Checking on the emulator"):  # No simulation knows fp16's kernels.
-                    if target.share_weights:
-                        lowered._check(_run_partitions(job.plans))
-                    else:
-                        lowered.verify()
+                    lowered.verify()
     return results

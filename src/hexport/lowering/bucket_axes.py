@@ -9,7 +9,7 @@ import torch
 
 from hexport.backend.compat.pytorch import pytree
 from hexport.backend.frontend.program import results_of
-from hexport.lowering.capture import Captured, Inputs
+from hexport.lowering.capture import Captured, Inputs, run_eagerly
 from hexport.runtime.buckets import Axis, varying_axes
 
 
@@ -26,7 +26,7 @@ def _shapes_when_cut(captured: Captured, axes: Sequence[Axis], length: int) -> l
     for position, axis in axes:
         flat[position] = flat[position].narrow(axis, 0, length)
     try:
-        outputs = captured.run_eagerly(Inputs(*pytree.tree_unflatten(flat, nesting)), {})
+        outputs = run_eagerly(captured.model, Inputs(*pytree.tree_unflatten(flat, nesting)), {})
     except Exception:  # The model's way of saying that these axes go with others.
         return None
     return [x.shape if isinstance(x, torch.Tensor) else () for x in pytree.tree_leaves(outputs)]

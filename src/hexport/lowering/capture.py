@@ -83,17 +83,18 @@ class Captured:
     inputs: Inputs | None
     exported: ExportedProgram
 
-    def run_eagerly(self, inputs: Inputs, state: dict[int, torch.Tensor]) -> Any:
-        """PyTorch's answer. Buffers change in `state`, not in the model."""
-        model = self.model.module() if isinstance(self.model, ExportedProgram) else self.model
-        named = dict(model.named_buffers())
-        for path, module in model.named_modules():
-            plain = {k: v for k, v in vars(module).items() if isinstance(v, torch.Tensor)}
-            named |= {f"{path}.{name}".lstrip("."): tensor for name, tensor in plain.items()}
-        buffers = {name: state.setdefault(x.data_ptr(), x.clone()) for name, x in named.items()}
-        inputs = Inputs.of(inputs)
-        with quiet(), evaluating(model):
-            return torch.func.functional_call(model, buffers, inputs.args, inputs.kwargs)
+
+def run_eagerly(model: Exportable, inputs: Inputs, state: dict[int, torch.Tensor]) -> Any:
+    """PyTorch's answer. Buffers change in `state`, not in the model."""
+    model = model.module() if isinstance(model, ExportedProgram) else model
+    named = dict(model.named_buffers())
+    for path, module in model.named_modules():
+        plain = {k: v for k, v in vars(module).items() if isinstance(v, torch.Tensor)}
+        named |= {f"{path}.{name}".lstrip("."): tensor for name, tensor in plain.items()}
+    buffers = {name: state.setdefault(x.data_ptr(), x.clone()) for name, x in named.items()}
+    inputs = Inputs.of(inputs)
+    with quiet(), evaluating(model):
+        return torch.func.functional_call(model, buffers, inputs.args, inputs.kwargs)
 
 
 def capture(model: Exportable, example_inputs: Any, dynamic_shapes: Any = None) -> Captured:
@@ -151,6 +152,11 @@ class ImageInput:
         pixels = normalized * std + mean
         pixels = pixels.round().clamp(0, 255).to(torch.uint8) if self.uint8 else pixels
         return (pixels.permute(0, 2, 3, 1) if self.channels_last else pixels).contiguous()
+
+    def applied(self, given: Any) -> tuple[Any, ...]:
+        """The file's inputs for the model's. Bytes are taken to be pixels already."""
+        first, *others = Inputs.of(given).flat
+        return (first if first.dtype == torch.uint8 else self.pixels(first)), *others
 
 
 class FromPixels(torch.nn.Module):

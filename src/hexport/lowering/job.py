@@ -1,6 +1,8 @@
 """One run of `lower`: what was asked, and the steps from the model to compiled plans."""
 
+import functools
 import itertools
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -17,9 +19,11 @@ from hexport.backend.frontend.selectors import require_matches
 from hexport.backend.frontend.value_survey import Survey
 from hexport.backend.passes.engine import Choices
 from hexport.backend.pipeline import settle
+from hexport.lowering.aiming import Aim
 from hexport.lowering.bucket_axes import followed_axes
-from hexport.lowering.capture import Captured, Exportable, FromPixels, ImageInput, Inputs, capture
+from hexport.lowering.capture import Captured, Exportable, FromPixels, Inputs, capture
 from hexport.lowering.request import AUTO, Request
+from hexport.lowering.simulation import Interface
 from hexport.partitioner.plan import Plan
 from hexport.quantizer import auto
 from hexport.quantizer.batches import Batches, require_data
@@ -27,6 +31,7 @@ from hexport.quantizer.calibration import Calibration
 from hexport.quantizer.replay import replayable
 from hexport.quantizer.schemes import require_support
 from hexport.quantizer.sensitivity import worst_layers
+from hexport.report.evaluation import Candidate
 from hexport.runtime.buckets import METHOD as BUCKET_TABLE
 from hexport.runtime.buckets import Buckets, to_json
 from hexport.runtime.model import CPU_SUFFIX, NO_COPIES
@@ -47,11 +52,6 @@ def _by_method(setting: Any, methods: Collection[str], option: str) -> Mapping[s
     return setting
 
 
-def _as_pixels(image: ImageInput, given: Any) -> tuple[Any, ...]:
-    first, *others = Inputs.of(given).flat
-    return (first if first.dtype == torch.uint8 else image.pixels(first)), *others
-
-
 class Job:
     calibration_type = Calibration
     owns_memory = False
@@ -66,9 +66,12 @@ class Job:
         self.buckets: dict[str, Buckets] = {}
         self.calibration: dict[str, Any] = {}
         self._ranges: dict[str, Any] = {}
+        self._as_given: dict[str, Any] = {}
         self.plans: dict[str, Plan] = {}
         self.quantizer: Calibration | None = None
         self.predicted_sqnr: float | None = None
+        self.tradeoff: list[Candidate] = []
+        self.interface = Interface(self.plans, self.captured, self.buckets, request.image_input)
         self._models = dict(model) if isinstance(model, Mapping) else {"forward": model}
         names = "calibration", "dynamic_shapes", "buckets", "padding", "input_ranges"
         settings = {"example_inputs": inputs} | {name: getattr(request, name) for name in names}
@@ -109,10 +112,11 @@ class Job:
         example_inputs, calibration, dynamic_shapes, buckets, padding, input_ranges = settings
         examples = [] if example_inputs is None and buckets else [example_inputs]
         examples += buckets or ()
+        self._as_given[method] = calibration = replayable(calibration)
         if image := self.request.image_input:
-            model, examples = FromPixels(model, image), [_as_pixels(image, x) for x in examples]
+            model, examples = FromPixels(model, image), list(map(image.applied, examples))
             if calibration is not None:
-                calibration = (_as_pixels(image, batch) for batch in calibration)
+                calibration = map(image.applied, calibration)
         if calibration is None and self.calibration_is_optional:
             calibration = examples
         calibration = replayable(calibration)
@@ -180,6 +184,22 @@ class Job:
             settings = self.recipe.per_channel, self.request.thorough, self.request.integer_io
             self.quantizer = self.calibration_type(dict(self.plans), batches, *settings)
 
+    @functools.cached_property
+    def _aim(self) -> Aim | None:
+        request = self.request
+        settings = request.measure, request.aim_data, self._as_given
+        return Aim(self.interface, request.aim, *settings) if request.aim else None
+
+    def _search(self, calibration: Calibration) -> None:
+        least = -math.inf if self.request.threshold is None else self.request.threshold
+        search = auto.Search(calibration, self.request.recipe(), least, self._aim)
+        self.recipe = search.best()
+        weighed = search.tradeoff() if self.request.tradeoff else ()
+        self.tradeoff = [
+            Candidate(recipe.outline, int(cycles), figures, not missed, recipe == self.recipe)
+            for recipe, cycles, (figures, missed) in weighed
+        ]
+
     def quantize(self) -> None:
         if not self.quantizer:
             return
@@ -189,9 +209,7 @@ class Job:
         is_coarse = (s.activation_bits == 8 or s.weight_bits == 4 for s in self.recipe.schemes)
         self.quantizer.calibrate(equalize=any(is_coarse))
         if self.request.is_auto:
-            target = self.request.threshold
-            least = -torch.inf if target is None else target
-            self.recipe = auto.search(self.quantizer, self.request.recipe(), least)
+            self._search(self.quantizer)
         self.quantizer.apply(self.recipe)
 
     def compile(self, options: Options) -> None:
@@ -200,6 +218,8 @@ class Job:
         settle(self.plans, self.quantize)
         if self.quantizer and self.quantizer.partitions:
             self.judge()
+        if self._aim:
+            self._aim.require(self.recipe.outline)
 
     def judge(self) -> None:
         assert self.quantizer

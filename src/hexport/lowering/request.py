@@ -9,6 +9,7 @@ from typing import Any, Literal
 from hexport.backend.errors import InvalidInputError, did_you_mean
 from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.selectors import Selector
+from hexport.evaluation.measures import Choice, require_known
 from hexport.lowering.capture import ImageInput
 from hexport.quantizer.recipe import Recipe
 from hexport.quantizer.schemes import FP16
@@ -42,10 +43,19 @@ class Request:
     padding: Any = None
     input_ranges: Any = None
     image_input: ImageInput | None = None
+    aim: Mapping[str, float] | None = None
+    aim_data: Any = None
+    measure: Choice = None
+    tradeoff: bool = False
 
     def __post_init__(self) -> None:
         if self.fallback not in ("portable", "xnnpack"):
             raise InvalidInputError(f"fallback must be portable or xnnpack, not {self.fallback!r}.")
+        require_known(self.measure)
+        if self.aim is not None and not isinstance(self.aim, Mapping):
+            raise InvalidInputError('aim must be a dict of figures, as {"top1_agreement": 0.99}.')
+        if self.tradeoff and not self.is_auto:
+            raise InvalidInputError('tradeoff shows what precision="auto" weighs, and needs that.')
         if not isinstance(self.keep_on_cpu, list | tuple | set | frozenset):
             object.__setattr__(self, "keep_on_cpu", [self.keep_on_cpu])
 
@@ -73,7 +83,7 @@ class Request:
     @property
     def threshold(self) -> float | None:
         if isinstance(self.min_sqnr, Default):
-            return _AUTO_MIN_SQNR if self.is_auto else _FIXED_MIN_SQNR
+            return _AUTO_MIN_SQNR if self.is_auto and not self.aim else _FIXED_MIN_SQNR
         return self.min_sqnr
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from hexport.backend.compile.shares import Share
 from hexport.report.operators import Operator
+from hexport.report.text import columns
 
 HEADINGS = "Method", "Layer", "Operators", "Cycles", "Share", "Times its limit", "Limited by"
 METHOD = (
@@ -54,6 +55,4 @@ def rows(layers: Iterable[LayerCycles]) -> list[tuple[str, ...]]:
 
 
 def table(layers: Iterable[LayerCycles]) -> str:
-    cells = [HEADINGS, *rows(layers)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells] + [METHOD])
+    return f"{columns([HEADINGS, *rows(layers)])}\n{METHOD}"

@@ -1,11 +1,13 @@
 """Where each PyTorch operator runs, and in what precision."""
 
 import operator
-from collections.abc import Sequence
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from hexport.backend.ir.graph import HALF, Graph, Node
-from hexport.partitioner.plan import Plan, is_delegate, whereabouts
+from hexport.partitioner.plan import Fallback, Plan, is_delegate, whereabouts
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,23 @@ class Operator:
     @property
     def short_name(self) -> str:
         return self.operator.removeprefix("aten.").removesuffix(".default")
+
+
+def cpu_lines(on_cpu: Iterable[Fallback | Operator]) -> list[tuple[str, str, str, str]]:
+    """Module, operator, source and reason, once for all the layers and methods that repeat them."""
+    modules = defaultdict[tuple[str, ...], list[str]](list)
+    for each in on_cpu:
+        family = re.sub(r"\b\d+\b", "*", each.module)
+        modules[family, each.operator, each.source, each.reason].append(each.module)
+    return [
+        (
+            found[0] if len(set(found)) == 1 else family,
+            name if len(found) == 1 else f"{len(found)} x {name}",
+            source and f"({source})",
+            reason,
+        )
+        for (family, name, source, reason), found in modules.items()
+    ]
 
 
 def _precision(node: Node) -> str:

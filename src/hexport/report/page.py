@@ -1,6 +1,8 @@
 """The report as one HTML page that needs nothing else."""
 
+import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
 from importlib import resources
@@ -8,23 +10,30 @@ from string import Template
 
 from hexport.report import layers
 from hexport.report.comparison import Comparison
-from hexport.report.operators import Operator
+from hexport.report.evaluation import Candidate, tradeoff_rows
+from hexport.report.operators import Operator, cpu_lines
+from hexport.report.plot import Point, scatter
 
-_CPU, _FOLDED = "#d1495b", "#c9ced8"
-_COLOURS = {"CPU": _CPU, "folded": _FOLDED, "fp16": "#2e6fbd", "16": "#1b998b", "8": "#e9a820"}
-_OTHER = "#7b5ea7"
-_ROW, _SPINE = 20, 150
+_BAD, _GOOD = "#d55e00", "#0072b2"
+_FIXED = {"CPU": _BAD, "folded": "#d9dde4"}
+_PALETTE = _GOOD, "#f0e442", "#009e73", "#000000", "#cc79a7", "#56b4e9", "#8c510a", "#7570b3"
+"""After Okabe and Ito's, which most people who are colour-blind can tell apart."""
+_ROW, _SPINE = 20, 90
 
 
-def _colour(precision: str) -> str:
-    return next((_COLOURS[start] for start in _COLOURS if precision.startswith(start)), _OTHER)
+def _colours(operators: Sequence[Operator]) -> dict[str, str]:
+    """The commonest precisions get the colours that are furthest apart."""
+    counts = Counter(operator.precision for operator in operators)
+    others = (name for name, _ in counts.most_common() if name not in _FIXED)
+    found = _FIXED | dict(zip(others, itertools.cycle(_PALETTE)))
+    return {name: found[name] for name in counts}
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    head = "".join(f"<th>{heading}</th>" for heading in headings)
+    head = "".join(f"<th>{escape(heading)}</th>" for heading in headings)
     cells = ("".join(f"<td>{escape(str(cell))}</td>" for cell in row) for row in rows)
     body = "".join(f"<tr>{row}</tr>" for row in cells)
-    return f"<table><thead><tr>{head}</tr></thead>{body}</table>"
+    return f'<div class="scrolls"><table><thead><tr>{head}</tr></thead>{body}</table></div>'
 
 
 def _label(operator: Operator) -> str:
@@ -35,58 +44,65 @@ def _label(operator: Operator) -> str:
 
 def _graph(operators: Sequence[Operator]) -> str:
     """A row for each operator, with arcs for its inputs, under a map that links to the rows."""
-    rows = {(operator.method, operator.node): row for row, operator in enumerate(operators)}
-    arcs, marks, cells = [], [], []
+    places = {(operator.method, operator.node): row for row, operator in enumerate(operators)}
+    colours, arcs, dots, rows, cells = _colours(operators), [], [], [], []
     for row, operator in enumerate(operators):
-        y, colour = (row + 1) * _ROW, _colour(operator.precision)
-        for source in (rows.get((operator.method, name), row) for name in operator.inputs):
-            bulge = _SPINE - min(30 * math.log2(max(row - source, 1)), 1.3 * _SPINE)
-            start = (source + 1) * _ROW
+        y, colour = (row + 0.5) * _ROW, colours[operator.precision]
+        for source in (places.get((operator.method, name), row) for name in operator.inputs):
+            bulge = _SPINE - min(18 * math.log2(max(row - source, 1)), 1.3 * _SPINE)
+            start = (source + 0.5) * _ROW
             arcs.append(f"M{_SPINE} {start}C{bulge:.0f} {start} {bulge:.0f} {y} {_SPINE} {y}")
+        dots.append(f'<circle cx="{_SPINE}" cy="{y}" r="6" fill="{colour}"/>')
         detail = "  ".join(filter(None, [operator.module, operator.source, operator.reason]))
-        marks.append(
-            f'<g id="n{row}"><circle cx="{_SPINE}" cy="{y}" r="6" fill="{colour}"/>'
-            f'<text x="{_SPINE + 16}" y="{y + 4}">{escape(_label(operator))} '
-            f'<tspan class="faint">{escape(detail)}</tspan></text></g>'
+        rows.append(
+            f'<li id="n{row}">{escape(_label(operator))} <span>{escape(detail)}</span></li>'
         )
-        title = escape(f"{operator.operator} {detail}")
+        title = escape(f"{operator.precision} {operator.operator} {detail}")
         cells.append(f'<a href="#n{row}" title="{title}" style="background:{colour}"></a>')
-    longest = max((len(o.module + o.source + o.reason + o.operator) for o in operators), default=0)
     legend = "".join(
-        f'<span><i style="background:{_colour(name)}"></i>{escape(name)}</span>'
-        for name in dict.fromkeys(operator.precision for operator in operators)
+        f'<span><i style="background:{colour}"></i>{escape(name)}</span>'
+        for name, colour in colours.items()
     )
-    size = f'width="{_SPINE + 8 * (longest + 40)}" height="{(len(operators) + 1) * _ROW}"'
+    size = f'width="{_SPINE + 12}" height="{len(operators) * _ROW}"'
+    drawing = f'<svg {size}><path d="{"".join(arcs)}"/>{"".join(dots)}</svg>'
     return (
         f'<div class="legend">{legend}</div><div class="map">{"".join(cells)}</div>'
-        f'<div class="graph"><svg {size}><path d="{"".join(arcs)}"/>{"".join(marks)}</svg></div>'
+        f'<div class="scrolls"><div class="graph">{drawing}<ol>{"".join(rows)}</ol></div></div>'
     )
 
 
-def _plot(comparison: Comparison) -> str:
-    left, width, height, top_db = 50, 1000, 200, 80
-
-    def level(db: float) -> float:
-        return 10 + height * (1 - min(max(db, 0), top_db) / top_db)
-
-    grid = "".join(
-        f'<path d="M{left} {level(db)}h{width}" opacity=".4"/>'
-        f'<text x="0" y="{level(db) + 4}">{db} dB</text>'
-        for db in range(0, top_db + 1, 20)
-    )
-    step = width / max(len(comparison.layers), 1)
-    points = "".join(
-        f'<circle cx="{left + (index + 0.5) * step:.1f}" cy="{level(layer.sqnr):.1f}" '
-        f'r="{min(max(step / 2, 1.5), 4):.1f}" '
-        f'fill="{_COLOURS["fp16"] if layer.sqnr >= comparison.threshold else _CPU}">'
-        f"<title>{escape(str(layer))}</title></circle>"
-        for index, layer in enumerate(comparison.layers)
-    )
+def _accuracy(comparison: Comparison) -> str:
+    points = [
+        Point(
+            place,
+            min(max(each.sqnr, 0), 80),
+            _GOOD if each.sqnr >= comparison.threshold else _BAD,
+            str(each),
+        )
+        for place, each in enumerate(comparison.layers, start=1)
+    ]
     verdict = escape(str(comparison).splitlines()[-1])
-    return (
-        f"<p>Each layer's result on the emulator against PyTorch's, in running order. {verdict}</p>"
-        f'<svg viewBox="0 0 {left + width + 10} {height + 20}" role="img">{grid}{points}</svg>'
-    )
+    about = f"Each layer's result on the emulator against PyTorch's. {verdict}"
+    return f"<p>{about}</p>{scatter(points, 'layers, in running order', 'dB')}"
+
+
+def _tradeoff(candidates: Sequence[Candidate]) -> str:
+    """Against the aim's own figure if there is one, and else against decibels."""
+    name = list(max(candidates, key=lambda each: len(each.figures)).figures)[-1]
+    points = [
+        Point(
+            each.cycles,
+            each.figures[name],
+            _GOOD if each.passes else _BAD,
+            each.precision,
+            each.chosen,
+        )
+        for each in candidates
+        if name in each.figures and math.isfinite(each.figures[name])
+    ]
+    headings, *rows = tradeoff_rows(candidates)
+    about = "<p>What was weighed. Blue passes, and the chosen one has a ring.</p>"
+    return about + scatter(points, "cycles (estimated)", name) + _table(headings, rows)
 
 
 def render(
@@ -95,21 +111,23 @@ def render(
     notes: Iterable[str],
     operators: Sequence[Operator],
     cycles: Iterable[layers.LayerCycles],
+    tradeoff: Sequence[Candidate],
     comparison: Comparison | None,
 ) -> str:
     rows = "".join(f"<tr><th>{k}</th><td>{escape(text)}</td></tr>" for k, text in summary.items())
-    on_cpu = [(o.module, o.operator, o.source, o.reason) for o in operators if o.precision == "CPU"]
+    on_cpu = cpu_lines(each for each in operators if each.precision == "CPU")
     unmeasured = "<p>Not measured. <code>hexport compare</code> does that.</p>"
     headings = "Module", "Operator", "Source", "Why"
     sections = {
         "Delegates": _table(("#", "Method", "Operators", "Size", "Cycles (estimated)"), delegates),
         "On the CPU": _table(headings, on_cpu) if on_cpu else "<p>Nothing.</p>",
         "Notes": "".join(f"<p>{escape(note)}</p>" for note in notes) or "<p>None.</p>",
+        **({"Cycles against accuracy": _tradeoff(tradeoff)} if tradeoff else {}),
         "Cycles by layer": f"<p>{escape(layers.METHOD)}</p>"
-        f'<div class="graph">{_table(layers.HEADINGS, layers.rows(cycles))}</div>',
-        "Accuracy by layer": _plot(comparison) if comparison else unmeasured,
+        + _table(layers.HEADINGS, layers.rows(cycles)),
+        "Accuracy by layer": _accuracy(comparison) if comparison else unmeasured,
         "Graph": _graph(operators),
     }
     body = "".join(f"<h2>{title}</h2>{html}" for title, html in sections.items())
     template = Template(resources.files(__package__).joinpath("page.html").read_text("utf-8"))
-    return template.substitute(sections=f"<table>{rows}</table>{body}")
+    return template.substitute(sections=f'<table class="summary">{rows}</table>{body}')

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -19,9 +19,11 @@ from hexport.partitioner.plan import Fallback, Plan
 from hexport.quantizer.recipe import Recipe
 from hexport.report import page
 from hexport.report.comparison import Comparison
+from hexport.report.evaluation import Candidate, Evaluation, tradeoff_table
 from hexport.report.language import LanguageFigures
 from hexport.report.layers import LayerCycles, table
-from hexport.report.operators import Operator, operators_of
+from hexport.report.operators import Operator, cpu_lines, operators_of
+from hexport.report.text import counted, megabytes
 
 _QUICK_TO_COMPILE = 2**23
 
@@ -37,6 +39,13 @@ class PartitionReport:
     _graph: Graph = field(repr=False)
     _options: Options = field(repr=False)
     _known: Estimate | None = field(repr=False)
+    shares_with: int | None = None
+    """The earlier delegate whose context holds this one too."""
+
+    @property
+    def size(self) -> str:
+        is_own = self.shares_with is None
+        return megabytes(self.context_bytes) if is_own else f"in the context of #{self.shares_with}"
 
     @property
     def mix(self) -> str:
@@ -80,6 +89,11 @@ class Report:
     measured_sqnr: float | None = None
     """Set by `verify`."""
     language: LanguageFigures | None = None
+    buckets: Sequence[Sequence[str]] = ()
+    """Groups of methods, of each of which a call runs one."""
+    evaluation: Evaluation | None = None
+    """Set by `evaluate`."""
+    tradeoff: Sequence[Candidate] = ()
 
     @property
     def estimated_on(self) -> str:
@@ -94,13 +108,19 @@ class Report:
         return is_slow
 
     def _total(self, name: str, method: str | None = None) -> int | None:
-        estimates = [part.estimate for part in self.partitions if method in (None, part.method)]
-        is_known = estimates and all(estimates)
-        return sum(getattr(each, name) for each in estimates) if is_known else None
+        """Of one method, or of one call of each, in its costliest bucket."""
+        parts = [part for part in self.partitions if method in (None, part.method)]
+        if not parts or not all(part.estimate for part in parts):
+            return None
+        totals = Counter[str]()
+        for part in parts:
+            totals[part.method] += getattr(part.estimate, name)
+        largest = [max(totals.pop(each, 0) for each in group) for group in self.buckets]
+        return totals.total() + sum(largest)
 
     @property
     def cycles(self) -> int | None:
-        """The compiler's estimate for all the NPU's work, on the chip `estimated_on`."""
+        """The compiler's estimate on the chip `estimated_on`, for one call of each method."""
         return self._total("cycles")
 
     def cycles_of(self, method: str) -> int | None:
@@ -141,6 +161,8 @@ class Report:
             ],
             "fallbacks": [asdict(fallback) for fallback in self.fallbacks],
             "notes": self.notes,
+            "evaluation": self.evaluation and asdict(self.evaluation),
+            "tradeoff": [asdict(candidate) for candidate in self.tradeoff],
             "language": self.language and asdict(self.language) | {"cycles": self.cycles_per_token},
         }
 
@@ -152,6 +174,12 @@ class Report:
             "Token": f"{f'{cycles:,} cycles (estimated), and ' if cycles else ''}{cpu} on the CPU",
             "Memory": f"{weights} of weights, and {cache} of cache",
         } | ({"Perplexity": str(figures.perplexity)} if figures.perplexity else {})
+
+    @property
+    def _scope(self) -> str:
+        others = {method for group in self.buckets for method in group[1:]}
+        has_several = len({part.method for part in self.partitions} - others) > 1
+        return " for a call of each method" * has_several + " in the largest bucket" * bool(others)
 
     def summary(self) -> dict[str, str]:
         on_npu = sum(part.operators for part in self.partitions)
@@ -171,52 +199,50 @@ class Report:
             left_out = self.uncosted_ops
             uncosted = f"; {counted(left_out, 'operator')} not costed" if left_out else ""
             basis = f"the compiler's estimate for {self.estimated_on}{nearest}{uncosted}"
-            lines["Cycles"] = f"{self.cycles:,} ({basis})"
+            lines["Cycles"] = f"{self.cycles:,}{self._scope} ({basis})"
             traffic = megabytes(self.traffic_bytes or 0)
-            lines["Traffic"] = f"{traffic} to and from memory (estimated)"
+            lines["Traffic"] = f"{traffic} to and from memory{self._scope} (estimated)"
         lines |= self._language_lines(self.language) if self.language else {}
         figures = {
             "predicted from calibration": self.predicted_sqnr,
             "measured": self.measured_sqnr,
+            "on the real file": self.evaluation.checked_sqnr
+            if self.evaluation and not self.language
+            else None,
         }
         known = [f"{value:.1f} dB {how}" for how, value in figures.items() if value is not None]
-        return lines | {"Accuracy": ", ".join(known) or "not checked; verify() does that"}
+        lines["Accuracy"] = ", ".join(known) or "not checked; verify() does that"
+        return lines | ({"Task": self.evaluation.summary()} if self.evaluation else {})
 
     def html(self, comparison: Comparison | None = None) -> str:
         """One self-contained page. A result of `hexport.compare` adds accuracy by layer."""
         delegates = [
-            (number, part.method, part.mix, megabytes(part.context_bytes), part.cycles)
+            (number, part.method, part.mix, part.size, part.cycles)
             for number, part in enumerate(self.partitions)
         ]
-        return page.render(
-            self.summary(), delegates, self.notes, self.operators, self.layers, comparison
-        )
+        notes = [*self.notes, *(self.evaluation.details() if self.evaluation else ())]
+        shown = delegates, notes, self.operators, self.layers, self.tradeoff
+        return page.render(self.summary(), *shown, comparison)
 
     def __str__(self) -> str:
         lines = [f"{label:<9} {text}" for label, text in self.summary().items()]
         for number, part in enumerate(self.partitions):
             cycles = part.cycles and f"  {part.cycles} cycles"
-            size = megabytes(part.context_bytes)
-            lines.append(f"NPU  {part.method} #{number}  {part.mix}  {size}{cycles}")
+            lines.append(f"NPU  {part.method} #{number}  {part.mix}  {part.size}{cycles}")
         jobs = self.language.cpu_bytes if self.language else {}
         lines += [f"CPU  {size:,} bytes for each token  {reason}" for reason, size in jobs.items()]
-        lines += [str(fallback) for fallback in self.fallbacks if fallback.reason not in jobs]
+        others = (each for each in self.fallbacks if each.reason not in jobs)
+        lines += ["  ".join(filter(None, ["CPU", *cells])) for cells in cpu_lines(others)]
         lines += [f"Note {note}" for note in self.notes]
-        return "\n".join(lines)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def megabytes(size: int) -> str:
-    return f"{size / 1e6:.1f} MB" if size >= 1e5 else f"{size / 1e3:.1f} kB"
+        lines += self.evaluation.details() if self.evaluation else []
+        return "\n".join(lines + ([tradeoff_table(self.tradeoff)] if self.tradeoff else []))
 
 
 def report_of(
     plans: Mapping[str, Plan], recipe: Recipe, size: int, predicted_sqnr: float | None
 ) -> Report:
     partitions, operators, version = list[PartitionReport](), list[Operator](), None
+    holders: dict[int, int] = {}
     for method, plan in plans.items():
         operators += operators_of(method, plan, len(partitions))
         for part in plan.partitions:
@@ -225,7 +251,9 @@ def report_of(
             emitted = dict(Counter(str(node.op) for node in part.finished.nodes))
             counts = mix.total(), dict(mix.most_common()), emitted, part.compiled.size
             known = part.finished, plan.options, part.compiled.estimates.get(method)
-            partitions.append(PartitionReport(method, *counts, *known))
+            first = holders.setdefault(id(part.compiled), len(partitions))
+            shares_with = first if first < len(partitions) else None
+            partitions.append(PartitionReport(method, *counts, *known, shares_with))
             version = part.compiled.info.qnn_version
     precision = recipe.precision + (" with overrides" if recipe.overrides else "")
     fallbacks = [fallback for plan in plans.values() for fallback in plan.fallbacks]

@@ -1,0 +1,1 @@
+"""Sets a file beside PyTorch by the measure of its task."""
