@@ -1,5 +1,6 @@
 """Goes through the samples once, and holds a few of them on the real file to the simulation."""
 
+import contextlib
 import heapq
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -63,15 +64,20 @@ def _unpadded(outputs: Any, sample: Sample) -> Any:
     return pytree.tree_map_only(torch.Tensor, cut, outputs)
 
 
-def _answer(run: Run, sample: Sample) -> Any:
+@contextlib.contextmanager
+def _naming(sample: Sample, *kinds: type[Exception]) -> Iterator[None]:
     try:
-        return _unpadded(run(sample.inputs), sample)
-    except InvalidInputError as error:
-        raise InvalidInputError(f"{sample.name}: {error}") from None
+        yield
+    except (InvalidInputError, *kinds) as error:
+        raise InvalidInputError(f"{sample.name}: {error}") from error
 
 
 def beside(reference: Run, samples: Iterable[Sample]) -> Iterator[tuple[Sample, Any]]:
-    return ((sample, _answer(reference, sample)) for sample in samples)
+    """What PyTorch itself cannot run is bad input."""
+    for sample in samples:
+        with _naming(sample, RuntimeError, TypeError, ValueError, IndexError):
+            expected = _unpadded(reference(sample.inputs), sample)
+        yield sample, expected
 
 
 @dataclass
@@ -104,7 +110,7 @@ class Tally:
         """The worst SQNR. Two roundings differ by chance, so only the size of the error counts."""
         worst = None
         for sample, expected, simulated in counting(self.first, "On the real file", "sample"):
-            real = Powers.of(expected, _answer(run, sample))
+            real = Powers.of(expected, _unpadded(run(sample.inputs), sample))
             for found, own, total in zip(real, simulated, self.totals, strict=True):
                 noise = max(own.noise, total.noise / self.count) * _MOST_TIMES_THE_NOISE
                 signal = max(own.signal, total.signal / self.count)
@@ -134,10 +140,8 @@ def tally(
     require_known(choice)
     found = Tally(choice, model)
     for sample, expected in counting(answered, "Evaluating", "sample"):
-        try:
+        with _naming(sample):
             found.add(sample, expected, _unpadded(run(sample.inputs), sample), keeps)
-        except InvalidInputError as error:
-            raise InvalidInputError(f"{sample.name}: {error}") from None
     if not found.count:
         raise InvalidInputError("There are no samples to evaluate.")
     return found
