@@ -42,7 +42,7 @@ _CUT_OFF = """
 return [...document.querySelectorAll('td, th, li, p, h2, .legend span, .plot text')].filter(x => {
     const box = x.getBoundingClientRect(), holder = x.closest('svg, .scrolls') || document.body;
     const edges = holder.getBoundingClientRect();
-    const right = holder.matches('.scrolls') ? edges.left + holder.scrollWidth : edges.right;
+    const right = x.closest('.graph') ? edges.left + holder.scrollWidth : edges.right;
     const spills = !x.closest('svg') && x.scrollWidth > x.clientWidth + 1;
     return spills || box.left < edges.left - 1 || box.right > right + 1;
 }).map(x => x.textContent)

@@ -172,7 +172,7 @@ def _no_kernel(cause: str, plans: Mapping[str, Plan]) -> LoweringError:
     named = [f for f in fallbacks if f.operator.split(".")[-2:][0] in cause] or fallbacks
     return LoweringError(
         f"ExecuTorch has no CPU kernel for an operator that the NPU cannot run: {cause}\n"
-        + "\n".join(map(str, named))
+        + "\n".join(dict.fromkeys(map(str, named)))
         + "\nRewrite it with other operators, or give it a lowering with hexport.lowers."
     )
 

@@ -31,7 +31,11 @@ def _colours(operators: Sequence[Operator]) -> dict[str, str]:
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     head = "".join(f"<th>{escape(heading)}</th>" for heading in headings)
-    cells = ("".join(f"<td>{escape(str(cell))}</td>" for cell in row) for row in rows)
+    openings = [f'<td data-heading="{escape(heading)}">' for heading in headings]
+    cells = (
+        "".join(f"{td}{escape(str(cell))}</td>" for td, cell in zip(openings, row, strict=True))
+        for row in rows
+    )
     body = "".join(f"<tr>{row}</tr>" for row in cells)
     return f'<div class="scrolls"><table><thead><tr>{head}</tr></thead>{body}</table></div>'
 
