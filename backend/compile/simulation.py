@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from hexport.backend.analysis.values import MASKED
+from hexport.backend.compile.curves import table_errors
+from hexport.backend.formats.specs import Options
 from hexport.backend.ir import (
     HALF,
     HALF_MAX,
@@ -42,15 +44,21 @@ def simulate(
 class Simulator:
     """For many calls: it holds the weights in float32, in the order that PyTorch reads fastest."""
 
-    def __init__(self, finished: Graph) -> None:
-        self._graph = finished
+    def __init__(self, finished: Graph, options: Options) -> None:
+        self._graph, self._errors = finished, table_errors(finished, options)
         self._ready = {t: interpreter.value_of(t) for t in finished.tensors() if t.is_constant}
         for kernel in {node.inputs[1] for node in finished.nodes if node.op is ops.Conv2d}:
             if kernel in self._ready:
                 self._ready[kernel] = self._ready[kernel].movedim(3, 0).contiguous().movedim(0, 3)
 
+    def _step(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        if node not in self._errors:
+            return rounding_step(node, inputs)
+        error = self._errors[node][inputs[0].half().view(torch.int16).int()]
+        return [as_held_by(node.output, interpreter.evaluate(node, inputs)[0] + error)]
+
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return simulate(self._graph, inputs, ready=self._ready)
+        return simulate(self._graph, inputs, self._step, self._ready)
 
 
 def clipped_shares(

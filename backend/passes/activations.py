@@ -21,11 +21,11 @@ _LONG_LAYER = 192
 """With so many tokens and input channels, the layers' own time hides most of a curve's."""
 
 
-def _host(tensor: Tensor, producers: Mapping[Tensor, Node]) -> Node | None:
+def host_of(tensor: Tensor, producers: Mapping[Tensor, Node]) -> Node | None:
     """What would take a curve of it in: a layer, or a sum, which the compiler makes a layer."""
     node = producers.get(tensor)
     if node and node.op is ops.Reshape:
-        return _host(node.inputs[0], producers)
+        return host_of(node.inputs[0], producers)
     return node if node and (node.op.weight_axes or node.op.adds) else None
 
 
@@ -53,7 +53,7 @@ def unfuse_where_needed(graph: Graph, example: Trial) -> None:
     """In a deep encoder the table's errors add up, to more than all of fp16's roundings."""
     producers = graph.producers()
     curves = (node for node in graph.nodes if node.op.tabulated and node.op is not ops.Tanh)
-    fused = {n: host for n in curves if (host := _host(n.inputs[0], producers))}
+    fused = {n: host for n in curves if (host := host_of(n.inputs[0], producers))}
     if not fused:
         return
     least = _WANTED_DB if all(map(_is_long, fused.values())) else _NEEDED_DB

@@ -103,6 +103,14 @@ def test_the_simulation_errs_as_much_as_the_emulator(precision):
     assert sqnr(exact, lowered.simulation()(batch)) == pytest.approx(sqnr(exact, found), abs=3)
 
 
+@pytest.mark.parametrize("curve", [nn.GELU, nn.SiLU, nn.Sigmoid, nn.Tanh, nn.Hardswish, nn.ELU])
+def test_the_simulation_knows_the_tables_of_fp16(curve):
+    model, x = nn.Sequential(nn.Linear(64, 64), curve(), nn.Linear(64, 64)), r(1, 64, 64) * 2
+    lowered = hexport.lower(model, x, strict=True)
+    simulated = sqnr(model(x).detach(), lowered.simulation()(x))
+    assert simulated == pytest.approx(lowered.verify(), abs=3)
+
+
 class Counter(nn.Module):
     def __init__(self):
         super().__init__()

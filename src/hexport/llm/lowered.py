@@ -114,7 +114,7 @@ class LoweredLanguageModel(Lowered):
             self._scorer.length if self._scorer else passage_length(len(tokens), decoder.context)
         )
         text = passages(tokens, length, opening(self.tokenizer), decoder)
-        options = next(iter(self._interface.plans.values())).options
+        options = self._interface.options
         scorer = self._scorer or Scorer(
             evaluating.uncalibrated_teacher(decoder, text[0], self.recipe, options), decoder
         )

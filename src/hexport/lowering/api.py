@@ -137,7 +137,7 @@ class Lowered:
     @contextlib.contextmanager
     def _real(self) -> Iterator[Flat]:
         """The file's methods on real numbers. The emulator can load shared weights only apart."""
-        options = next(iter(self._interface.plans.values())).options
+        options = self._interface.options
         if options.share_weights:
             yield self._interface.on(on_emulator(options))
             return

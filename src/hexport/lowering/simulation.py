@@ -13,6 +13,7 @@ from hexport.backend.compat.pytorch import pytree
 from hexport.backend.compile.simulation import Simulator, clipped_shares
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.execution import Execution, Partition, RunPart, State
+from hexport.backend.formats.specs import Options
 from hexport.backend.frontend.program import innermost_module
 from hexport.backend.ir import Graph
 from hexport.lowering.capture import Captured, ImageInput, Inputs, run_eagerly
@@ -71,6 +72,10 @@ class Interface:
             plan.partitions = [replace(part, compiled=None) for part in plan.partitions]
             plan.execution = Execution(plan.program, plan.partitions)
         return replace(self, plans=plans)
+
+    @property
+    def options(self) -> Options:
+        return next(iter(self.plans.values())).options
 
     def method(self, name: str | None) -> str:
         if name is None and ("forward" in self.captured or len(self.captured) == 1):
@@ -134,7 +139,10 @@ class Interface:
         return lambda method, flat: self.plans[method].execution.run(flat, run_part, state)
 
     def simulated(self, finished: Mapping[Partition, Graph] | None = None) -> RunPart:
-        prepared = functools.cache(lambda p: Simulator(finished[p] if finished else p.finished))
+        @functools.cache
+        def prepared(part: Partition) -> Simulator:
+            return Simulator(finished[part] if finished else part.finished, self.options)
+
         return lambda part, inputs: prepared(part)(inputs)
 
     def saturated(self, method: str, given: Any) -> list[str]:
