@@ -32,6 +32,19 @@ def rounding_step(node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
     return [first if node.op.moves else as_held_by(node.output, first), *others]
 
 
+def step_with_tables(finished: Graph, options: Options) -> interpreter.Step:
+    """It also errs as the tables of curves do."""
+    errors = table_errors(finished, options)
+
+    def step(node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        if node not in errors:
+            return rounding_step(node, inputs)
+        error = errors[node][inputs[0].half().view(torch.int16).int()]
+        return [as_held_by(node.output, interpreter.evaluate(node, inputs)[0] + error)]
+
+    return step
+
+
 def simulate(
     finished: Graph,
     inputs: Sequence[torch.Tensor],
@@ -45,17 +58,11 @@ class Simulator:
     """For many calls: it holds the weights in float32, in the order that PyTorch reads fastest."""
 
     def __init__(self, finished: Graph, options: Options) -> None:
-        self._graph, self._errors = finished, table_errors(finished, options)
+        self._graph, self._step = finished, step_with_tables(finished, options)
         self._ready = {t: interpreter.value_of(t) for t in finished.tensors() if t.is_constant}
         for kernel in {node.inputs[1] for node in finished.nodes if node.op is ops.Conv2d}:
             if kernel in self._ready:
                 self._ready[kernel] = self._ready[kernel].movedim(3, 0).contiguous().movedim(0, 3)
-
-    def _step(self, node: Node, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        if node not in self._errors:
-            return rounding_step(node, inputs)
-        error = self._errors[node][inputs[0].half().view(torch.int16).int()]
-        return [as_held_by(node.output, interpreter.evaluate(node, inputs)[0] + error)]
 
     def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         return simulate(self._graph, inputs, self._step, self._ready)

@@ -46,8 +46,10 @@ def _opened(path: Path) -> Iterator[TextIO]:
 def _lines(path: Path) -> Iterator[str]:
     with _opened(path) as file:
         for line in iter(lambda: file.readline(_LONGEST_LINE), ""):
-            if len(line) == _LONGEST_LINE or "\0" in line:
-                raise InvalidInputError(f"{path} is not UTF-8 text in lines of under 16 MiB.")
+            if "\0" in line:
+                raise InvalidInputError(f"{path} is not UTF-8 text: it has a zero byte.")
+            if len(line) == _LONGEST_LINE:
+                raise InvalidInputError(f"{path} has a line of over 16 MiB.")
             yield line
 
 

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 
 from hexport.backend import passes
 from hexport.backend.compile import trials
-from hexport.backend.compile.simulation import simulate
+from hexport.backend.compile.simulation import simulate, step_with_tables
 from hexport.backend.errors import LoweringError
 from hexport.backend.execution import Partition
 from hexport.backend.ir import Graph
@@ -40,9 +40,11 @@ class Scorer:
         graphs = {
             p: self._finished(encoded[p] if encoded else p.encoded) for p in self.plan.partitions
         }
+        steps = {p: step_with_tables(graph, self.plan.options) for p, graph in graphs.items()}
 
         def run(passage: Passage) -> torch.Tensor:
-            (logits,) = self.plan.execution.run(passage, lambda p, x: simulate(graphs[p], x))
+            execution = self.plan.execution
+            (logits,) = execution.run(passage, lambda p, x: simulate(graphs[p], x, steps[p]))
             return logits.log_softmax(-1)
 
         return run
