@@ -31,8 +31,9 @@ def require_data(data: Any) -> None:
 
 
 def fingerprint(sample: Sample) -> int:
-    tensors = (x.detach().contiguous().view(-1) for x in sample if isinstance(x, torch.Tensor))
-    return hash(tuple(zlib.crc32(x.view(torch.uint8).numpy().data) for x in tensors))
+    tensors = (x.detach() for x in sample if isinstance(x, torch.Tensor))
+    packed = (x.clone(memory_format=torch.contiguous_format).view(-1) for x in tensors)
+    return hash(tuple(zlib.crc32(x.view(torch.uint8).numpy().data) for x in packed))
 
 
 class Batches:

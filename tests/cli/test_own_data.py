@@ -85,6 +85,18 @@ def test_a_chat_model(run):
     assert saved["figures"]["perplexity_ratio"] == pytest.approx(1, abs=0.02)
 
 
+def test_tensors_as_numpy_saves_them_and_an_aim_that_other_data_misses(run):
+    torch.export.save(torch.export.export(torch.nn.Linear(8, 6), (torch.randn(1, 8),)), "m.pt2")
+    for folder, scale in ("usual", 1), ("loud", 20):
+        Path(folder).mkdir()
+        for number in range(40):
+            np.save(f"{folder}/{number}.npy", torch.randn(1, 8).double().numpy() * scale)
+    line = "lower m.pt2 -p 8a8w -c usual --min-sqnr none --aim sqnr=25 --evaluate"
+    assert run(f"{line} loud", code=1)["evaluation"]["figures"]["sqnr"] < 10
+    assert run("evaluate m.pte usual --model m.pt2 --limit 8")["figures"]["sqnr"] > 30
+    assert "--model" in run("evaluate m.pte usual", code=2)
+
+
 @pytest.mark.slow
 def test_the_test_runner_takes_real_files(run):
     tiny_tasks.classifier(Path("net"))

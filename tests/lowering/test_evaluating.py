@@ -13,6 +13,7 @@ from torch import randn as r
 
 import hexport
 from hexport.backend.analysis.accuracy import sqnr
+from hexport.quantizer.batches import fingerprint
 from hexport.recipes import HtpRecipeType
 
 
@@ -58,6 +59,12 @@ def test_data_that_calibration_saw_is_pointed_out(quantized):
     assert "saw 3 of these" in lowered.evaluate(seen[:3] + pictures(2)).notes[0]
 
 
+def test_a_sample_may_be_any_view():
+    column = r(4, 4)[:1, 0]
+    assert fingerprint([column]) == fingerprint([torch.tensor([column.item()])])
+    assert fingerprint([column]) != fingerprint([-column])
+
+
 def test_a_file_unlike_its_simulation_fails(quantized, monkeypatch):
     _, lowered, data = quantized
     monkeypatch.setattr(lowered, "buffer", hexport.lower(classifier(), data[0]).buffer)
@@ -85,6 +92,7 @@ def test_samples_are_not_kept(quantized):
         ("photos/", {}, "iterable of inputs"),
         ([r(1, 3, 9, 8)], {}, "sample 0: "),
         (pictures(1), {"measure": "top_k"}, "top-k"),
+        (pictures(1), {"measure": "perplexity"}, r"does not fit an output of shape \[1, 10\]"),
         (pictures(1), {"method": "other"}, "forward"),
     ],
 )

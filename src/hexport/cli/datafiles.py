@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from hexport.backend.compat.pytorch import pytree
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import files
 from hexport.data import folders, tables
@@ -59,6 +60,15 @@ def _from_arrays(path: Path) -> list[Any]:
         ) from None
     is_several = isinstance(loaded, list) and all(isinstance(x, _GROUPS) for x in loaded)
     return loaded if is_several else [loaded]
+
+
+def _narrowed(inputs: Any, wanted: Sequence[Wanted]) -> Any:
+    """NumPy saves float64 unless told otherwise."""
+    if {"float32", "float64"} & {each.dtype for each in wanted} != {"float32"}:
+        return inputs
+    return pytree.tree_map(
+        lambda x: x.float() if getattr(x, "dtype", None) == torch.float64 else x, inputs
+    )
 
 
 def _locate(name: str, folder: Path) -> Path | None:
@@ -136,7 +146,7 @@ def samples(source: files.PathLike, wanted: Sequence[Wanted] = ()) -> Iterator[A
     path, kinds = Path(source), ", ".join(_SUFFIXES)
     if has_arrays(path):
         for file in folders.found_in(path, _SUFFIXES, is_deep=False):
-            yield from _from_arrays(file)
+            yield from (_narrowed(each, wanted) for each in _from_arrays(file))
     elif path.suffix.lower() == ".txt":
         yield from _from_list(path, wanted)
     else:

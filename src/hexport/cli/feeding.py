@@ -99,8 +99,8 @@ class Data:
     def limited(self, count: int | None) -> "Data":
         return replace(self, end=count and self.first + (count - 1) * self.step + 1)
 
-    def first_whole(self) -> Any:
-        """The first sample's inputs. One that does not fit is refused, and not cut."""
+    def first_whole(self) -> Sample:
+        """One that does not fit is refused, and not cut."""
         first = next(self.samples(), None)
         if first is None:
             raise InvalidInputError(f"There are no inputs in {self.path}.")
@@ -109,4 +109,4 @@ class Data:
                 f"{first.name.rpartition(', part')[0]} is too long for the file, which would need "
                 f"{first.parts} calls. Lower with a larger --length, or use `hexport evaluate`."
             )
-        return first.inputs
+        return first

@@ -114,7 +114,7 @@ def generate(arguments: Namespace) -> Outcome:
         path, folder = Path(arguments.input), folder_beside(arguments.file)
         is_sound = (folder / SOURCE).is_file() and not datafiles.has_arrays(path)
         processor = feeding.open_processor("sound", str(folder), Settings()) if is_sound else None
-        prompt = pytree.tree_leaves(feeding.Data(path, processor).first_whole())[0].float()
+        prompt = pytree.tree_leaves(feeding.Data(path, processor).first_whole().inputs)[0].float()
     with hexport.load(arguments.file) as model:
         if not isinstance(model, LanguageModel):
             raise InvalidInputError(f"{arguments.file} is not a language model. Use `hexport run`.")

@@ -1,6 +1,7 @@
 """`hexport lower` and `hexport compare`."""
 
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from hexport.backend.socs import find_soc
 from hexport.cli import requesting, shipping
 from hexport.cli.outcome import Outcome
 from hexport.data.processors import SOURCE, folder_beside
+from hexport.evaluation import judging
 from hexport.report.summary import Report
 
 
@@ -23,6 +25,16 @@ def _evaluate(lowered: hexport.Lowered, asked: requesting.Asked, arguments: Name
     if asked.evaluation:
         samples = asked.evaluation.limited(arguments.limit).samples()
         lowered.evaluate(samples, asked.settings["measure"])
+
+
+def _held_to_aim(
+    outcome: Outcome, made: Iterable[hexport.Lowered], arguments: Namespace
+) -> Outcome:
+    """What met the aim on the data of the search can miss it on other data."""
+    found = filter(None, (each.report.evaluation for each in made))
+    missed = [text for each in found for text in judging.missed(dict(arguments.aim), each.figures)]
+    lines = [outcome.text, *(f"FAIL On {arguments.evaluate}, {text}" for text in missed)]
+    return Outcome("\n".join(lines), outcome.data, not missed)
 
 
 def _save_processor(asked: requesting.Asked, path: files.PathLike, arguments: Namespace) -> None:
@@ -40,7 +52,7 @@ def _lower_fleet(asked: requesting.Asked, socs: list[hexport.Soc], arguments: Na
     outcome = shipping.ship(fleet, asked.source.name, arguments)
     for name in outcome.data["files"]:
         _save_processor(asked, Path(arguments.output or asked.source.name, name), arguments)
-    return outcome
+    return _held_to_aim(outcome, fleet.files.values(), arguments)
 
 
 def lower(arguments: Namespace) -> Outcome:
@@ -72,7 +84,7 @@ def lower(arguments: Namespace) -> Outcome:
             lowered,
             hexport.compare(asked.source.model, **again) if is_cheap else None,
         )
-    return _outcome(arguments, lowered.report, output)
+    return _held_to_aim(_outcome(arguments, lowered.report, output), [lowered], arguments)
 
 
 def _outcome(arguments: Namespace, report: Report, output: str) -> Outcome:

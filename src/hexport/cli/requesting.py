@@ -143,6 +143,7 @@ def asked(arguments: Namespace) -> Asked:
     }
     if aim := dict(vars(arguments).get("aim", ())):
         own = Data(Path(arguments.aim_data), processor, wanted) if arguments.aim_data else None
-        data = own or (calibration and calibration.limited(MOST_FROM_CALIBRATION))
+        either = calibration or evaluation
+        data = own or (either and either.limited(MOST_FROM_CALIBRATION))
         settings |= {"aim": aim, "aim_data": data and data.samples()}
     return Asked(source, settings, processor, evaluation)

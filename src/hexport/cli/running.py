@@ -32,12 +32,15 @@ def _noise(spec: Any) -> Any:
     return (noise if dtype.is_floating_point else torch.ones(spec.shape)).to(dtype)
 
 
-def _inputs(arguments: Namespace, saved: Saved) -> list[Any]:
+def _inputs(arguments: Namespace, saved: Saved) -> tuple[list[Any], str]:
+    """And what to call them, unless they are tensors that the user named."""
     if not arguments.input:
-        return [_noise(each) for each in saved.ends]
+        return [_noise(each) for each in saved.ends], "noise"
     if arguments.input[1:]:
-        return saved.flat(datafiles.example(arguments.input, saved.wanted))
-    return saved.flat(saved.read(arguments.input[0]).first_whole())
+        return saved.flat(datafiles.example(arguments.input, saved.wanted)), ""
+    data = saved.read(arguments.input[0])
+    first = data.first_whole()
+    return saved.flat(first.inputs), first.name if data.processor else ""
 
 
 def _run_here(data: blob.Bytes, method: str, calls: list[list[Any]]) -> tuple[list[Any], str]:
@@ -72,7 +75,7 @@ def run(arguments: Namespace) -> Outcome:
     if files.is_zip(data):
         return _replay(data, device)
     saved = Saved(data, arguments)
-    methods, method, inputs = saved.methods, saved.method, _inputs(arguments, saved)
+    methods, method, (inputs, name) = saved.methods, saved.method, _inputs(arguments, saved)
     expected = arguments.expected and pytree.tree_leaves(datafiles.example(arguments.expected))
     expected = expected and [expected]
     against, latency, remarks = "the expected outputs", None, []
@@ -96,9 +99,9 @@ def run(arguments: Namespace) -> Outcome:
         _save(arguments.output, outputs)
     given = map(torch.as_tensor, outputs)
     described = [{"dtype": tensors.type_name(x), "shape": list(x.shape)} for x in given]
-    lines = [f"Ran {method} on {where}{'' if arguments.input else ', on noise'}"]
+    lines = [f"Ran {method} on {where}{name and f', on {name}'}"]
     lines += [f"output {n}: {each['dtype']}{each['shape']}" for n, each in enumerate(described)]
-    is_prepared = arguments.input and "processor" in vars(saved) and saved.processor
+    is_prepared = arguments.input and name
     lines += saved.processor.meaning(as_real(outputs, saved.encodings[1])[0]) if is_prepared else []
     sqnr, least = None, vars(arguments).get("min_sqnr", _LEAST_AGREEMENT_DB)
     if expected is not None:

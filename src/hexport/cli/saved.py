@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hexport.backend.compat.pytorch import pytree
 from hexport.backend.errors import InvalidInputError
 from hexport.backend.formats import blob
@@ -58,11 +56,6 @@ class Saved:
             return flat  # Running it explains.
         if isinstance(given, Mapping) and "pixel_values" in given and self._takes_pixels:
             flat[0] = self.processor.pixel_input().pixels(flat[0])
-        # NumPy saves float64 unless told otherwise.
-        flat = [
-            x.float() if getattr(x, "dtype", None) == torch.float64 and s.dtype == "float32" else x
-            for x, s in zip(flat, self.ends, strict=True)
-        ]
         return as_stored(flat, self.encodings[0])
 
     @property

@@ -65,17 +65,17 @@ def _unpadded(outputs: Any, sample: Sample) -> Any:
 
 
 @contextlib.contextmanager
-def _naming(sample: Sample, *kinds: type[Exception]) -> Iterator[None]:
+def _naming(sample: Sample, kinds: Any = InvalidInputError) -> Iterator[None]:
     try:
         yield
-    except (InvalidInputError, *kinds) as error:
+    except kinds as error:
         raise InvalidInputError(f"{sample.name}: {error}") from error
 
 
 def beside(reference: Run, samples: Iterable[Sample]) -> Iterator[tuple[Sample, Any]]:
     """What PyTorch itself cannot run is bad input."""
     for sample in samples:
-        with _naming(sample, RuntimeError, TypeError, ValueError, IndexError):
+        with _naming(sample, (InvalidInputError, RuntimeError, TypeError, ValueError, IndexError)):
             expected = _unpadded(reference(sample.inputs), sample)
         yield sample, expected
 

@@ -41,7 +41,15 @@ class Measure:
 
     def add(self, expected: Any, found: Any, sample: Sample) -> float:
         """Takes the outputs as the model gives them. The score is low if they are bad."""
-        return self.compare(first_tensor(expected), first_tensor(found), sample)
+        expected, found = first_tensor(expected), first_tensor(found)
+        try:
+            return self.compare(expected, found, sample)
+        except InvalidInputError:
+            raise
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise InvalidInputError(
+                f"The measure does not fit an output of shape {list(found.shape)}. {error}"
+            ) from error
 
     def compare(self, expected: Tensor, found: Tensor, sample: Sample) -> float:
         raise NotImplementedError

@@ -117,6 +117,7 @@ def lower_fleet(
     data = (
         {m: replayable(x) for m, x in calibration.items()} if by_method else replayable(calibration)
     )
+    settings["aim_data"] = replayable(settings.get("aim_data"))
 
     def lower_for(targets: list[Soc], scheme: Precision) -> dict[str, Lowered]:
         return lower(model, example_inputs, tuple(targets), scheme, data, **settings)
