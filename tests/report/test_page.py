@@ -40,6 +40,8 @@ def test_a_shared_context_is_counted_once():
 
 _CUT_OFF = """
 return [...document.querySelectorAll('td, th, li, p, h2, .legend span, .plot text')].filter(x => {
+    if (x.closest('thead') && !x.checkVisibility()) return false;  // Each cell has its heading.
+    if (!x.textContent) return false;
     const box = x.getBoundingClientRect(), holder = x.closest('svg, .scrolls') || document.body;
     const edges = holder.getBoundingClientRect();
     const right = x.closest('.graph') ? edges.left + holder.scrollWidth : edges.right;
