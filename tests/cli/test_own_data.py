@@ -75,6 +75,7 @@ def test_clips_of_mixed_length(run):
     assert found["evaluation"]["checked_sqnr"] > 35
 
 
+@pytest.mark.slow
 def test_a_chat_model(run):
     for part in tiny_llms.tiny("llama"), tiny_llms.tokenizer():
         part.save_pretrained("chat")

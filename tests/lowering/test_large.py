@@ -32,7 +32,8 @@ def test_two_methods_can_store_the_weights_once(precision):
     )
     assert len(shared.buffer) <= 1.15 * len(alone.buffer)
     with pytest.raises(hexport.HexportError, match="without share_weights"):
-        shared.verify()
+        hexport.load(shared.buffer).many(*inputs["many"])
+    assert shared.verify() > 30  # Each graph runs alone.
     for name, x in inputs.items():
         assert placement(both.buffer, name) == (1, [])
         assert_matches(stock.run(both.buffer, x, name), eager(model, x), 30)
@@ -91,6 +92,7 @@ def test_methods_share_a_buffer_only_if_pytorch_does():
 
 
 @pytest.mark.parametrize("precision", ["fp16", "16a8w"])
+@pytest.mark.slow
 def test_a_cache_filled_by_prefill_serves_decode(precision):
     config = transformers.LlamaConfig(
         vocab_size=99, hidden_size=64, intermediate_size=96, num_hidden_layers=2,
@@ -148,6 +150,7 @@ def test_options_reach_the_file():
     assert context["graphs"]["forward"]["vtcm_mb"] == 2
 
 
+@pytest.mark.slow
 def test_dlbc_reaches_the_compiler():
     model, x = nn.Conv2d(64, 64, 3), (r(1, 64, 256, 256),)
     plain, compressed = (

@@ -184,6 +184,7 @@ def slow(*values):
         *(slow(name, "fp16", "lower", 40) for name in ("dinov2", "whisper")),
     ],
 )
+@pytest.mark.slow
 def test_pretrained(name, precision, route, db):
     work = WORKLOADS[name]()
     check(

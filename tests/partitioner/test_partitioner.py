@@ -190,6 +190,7 @@ def test_a_lowering_that_raises_sends_its_node_to_the_cpu(registry):
         ("fail", "", "transform_and_lower"),
     ],
 )
+@pytest.mark.slow
 def test_a_failing_compiler_is_survived(monkeypatch, fault, said, route):
     monkeypatch.setenv("FAULT", fault)
     monkeypatch.setattr(compiler, "compile_context", faulty_compiler.compile_context)

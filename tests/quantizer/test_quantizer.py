@@ -250,6 +250,7 @@ def test_lower_leaves_the_model_as_it_was():
     assert sqnr(before.eval()(*X), hexport.load(lowered.buffer)(*X)) > 25
 
 
+@pytest.mark.slow
 def test_training_with_a_batch_norm():
     model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 4, 1))
     x = (r(4, 3, 8, 8),)

@@ -159,6 +159,7 @@ def test_doctor_finds_each_fault(plug, sdk, capsys):
     assert "Get a newer SDK" in failed["SDK"]
 
 
+@pytest.mark.slow
 def test_the_whole_zoo_over_two_devices(plug, sdk, runner, lowered, tmp_path):
     standins, junit = [plug(), plug(soc="SM8650")], tmp_path / "junit.xml"
     assert (

@@ -15,6 +15,7 @@ from hexport.cli import requesting
 from hexport.cli.arguments import parser
 from hexport.test_models import zoo
 
+_FOR_ANY_RUNNER: dict[str, Any] = {"fallback": "portable"}  # The stock one has no XNNPACK.
 _LEAST_DB = {"fp16": 40.0}
 _LEAST_QUANTIZED_DB = 18.0
 
@@ -42,7 +43,7 @@ def _of_users_data(name: str, precision: str, soc: Any) -> Bundle:
     asked = requesting.asked(
         parser().parse_args(["lower", name, "-p", precision, *_settings["data"]])
     )
-    return lower(asked.source.model, soc=soc, **asked.settings).bundle()
+    return lower(asked.source.model, soc=soc, **asked.settings | _FOR_ANY_RUNNER).bundle()
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
@@ -60,6 +61,6 @@ def test_model(name: str, precision: str, record_property: Any) -> None:
         return
     specimen, least = zoo.find(name), _LEAST_DB.get(precision, _LEAST_QUANTIZED_DB)
     model, inputs, calibration = specimen.build(), specimen.inputs(), specimen.calibration()
-    lowered = lower(model, inputs, soc, precision, calibration, min_sqnr=least)
+    lowered = lower(model, inputs, soc, precision, calibration, min_sqnr=least, **_FOR_ANY_RUNNER)
     assert all(f.reason == SCALES_AN_END for f in lowered.report.fallbacks), str(lowered.report)
     _replay(lowered.bundle(), record_property)

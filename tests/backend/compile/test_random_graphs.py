@@ -129,6 +129,7 @@ def test_16_bits_on_fresh_inputs(seed):
 
 
 @pytest.mark.parametrize("seed", seeds(1, 20))
+@pytest.mark.slow
 def test_tensors_over_one_mebibyte(seed):
     program, (x,) = random_program(seed, sizes=[2**12 * 135], length=8)
     check_in_fp16(program, x)

@@ -58,6 +58,7 @@ def test_transforms_are_wholly_on_the_npu(name, route):
     st.sampled_from([None, "ortho", "forward"]),
     st.booleans(),
 )
+@pytest.mark.slow
 def test_any_length_axis_and_norm(transform, length, extra, norm, first_axis):
     torch.manual_seed(0)
     x = (r if transform is fft.rfft else z)(*(length, 3)[:: 1 if first_axis else -1])
@@ -72,6 +73,7 @@ def test_any_length_axis_and_norm(transform, length, extra, norm, first_axis):
     st.booleans(),
     st.booleans(),
 )
+@pytest.mark.slow
 def test_short_time_transforms_with_any_settings(n_fft, hop, shorter, center, normalized):
     torch.manual_seed(0)
     window = torch.hamming_window(n_fft - shorter * center)

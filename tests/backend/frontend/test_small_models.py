@@ -112,6 +112,7 @@ def test_wholly_on_the_npu(name, route):
 
 
 @pytest.mark.parametrize("route", ROUTES[:2])
+@pytest.mark.slow
 def test_recurrent_layers_quantize(route):
     check(*MODELS["stacks"](), "16a8w", route)
 
