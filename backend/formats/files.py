@@ -1,7 +1,10 @@
 """Reading and writing users' files."""
 
+import contextlib
 import os
 import secrets
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from hexport.backend.errors import InvalidInputError
@@ -56,3 +59,13 @@ def read_text(path: PathLike, limit: int) -> str:
         return bytes(read(path, limit)).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise InvalidInputError(f"{path} is not UTF-8 text ({error.reason}). Save it so.") from None
+
+
+@contextlib.contextmanager
+def staged_for(folder: Path) -> Iterator[str]:
+    """A scratch folder for a library to save into. Each file is then written whole to `folder`."""
+    folder.mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        yield scratch
+        for saved in filter(Path.is_file, Path(scratch).iterdir()):
+            write(folder / saved.name, saved.read_bytes())

@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -145,11 +144,8 @@ class Processor:
 
     def save(self, beside: files.PathLike, model: str) -> None:
         folder = folder_beside(beside)
-        folder.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory() as scratch:
+        with files.staged_for(folder) as scratch:
             for part in self.parts:
                 part.save_pretrained(scratch)
-            for saved in filter(Path.is_file, Path(scratch).iterdir()):
-                files.write(folder / saved.name, saved.read_bytes())
         noted = {"version": _VERSION, "model": model, "kind": self.kind}
         files.write(folder / SOURCE, json.dumps(noted, indent=2).encode())

@@ -1,7 +1,6 @@
 """A language model's finished file."""
 
 import functools
-import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -75,11 +74,8 @@ class LoweredLanguageModel(Lowered):
         for name in _OF_AN_EARLIER_MODEL:
             (folder / name).unlink(missing_ok=True)
         if self.tokenizer is not None and Path(path).is_file():
-            folder.mkdir(exist_ok=True)
-            with tempfile.TemporaryDirectory() as scratch:
+            with files.staged_for(folder) as scratch:
                 self.tokenizer.save_pretrained(scratch)
-                for saved in filter(Path.is_file, Path(scratch).iterdir()):
-                    files.write(folder / saved.name, saved.read_bytes())
 
     def verify(self, inputs: Any = None, method: str | None = None) -> float:
         """Run a prompt and a few more tokens, past any window, and compare the logits.
