@@ -158,7 +158,8 @@ class Program:
 
     @staticmethod
     def _is_empty(node: Node) -> bool:
-        return is_static(node) and not any(tensor.numel() for tensor in results_of(node))
+        value = node.meta.get("val")  # A list is not walked, or each of its readers would walk it.
+        return isinstance(value, torch.Tensor) and is_static(node) and not value.numel()
 
     def is_constant(self, node: Node) -> bool:
         return node in self.constants or node in self.encoded

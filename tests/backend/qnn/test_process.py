@@ -32,6 +32,12 @@ def test_lowering_in_threads():
         assert list(pool.map(lower_and_run, range(4, 10))) == list(range(4, 10))
 
 
+def test_the_collector_is_left_as_it_was():
+    before = gc.get_threshold(), gc.get_freeze_count()
+    lower_and_run(4)
+    assert (gc.get_threshold(), gc.get_freeze_count()) == before
+
+
 def test_a_forked_pool_lowers_and_leaves_the_parents_model_alone():
     x = r(4)
     loaded = hexport.load(hexport.lower(nn.Tanh(), x, SOC).buffer)
