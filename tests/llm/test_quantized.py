@@ -8,6 +8,7 @@ from support import SOC
 from tiny_llms import CHUNK, CONTEXT, random_tokens, tiny, tokenizer
 
 import hexport
+from hexport.backend.analysis.accuracy import sqnr
 from hexport.backend.compile import compilation, stored_types
 from hexport.backend.ir import Graph, ops
 from hexport.quantizer import calibration
@@ -44,6 +45,13 @@ def test_the_perplexity_reported_is_that_of_the_file():
     assert figures.cache_bytes == 2 * 2 * 2 * 16 * CONTEXT
     assert str(figures.perplexity) in str(file.report)
     assert file.report.cycles_per_token == file.report.cycles
+
+
+def test_a_measure_of_ones_own_is_given_the_logits():
+    model, unseen, given = tiny("llama"), random_tokens(CONTEXT, 8), []
+    file = lowered(model, "16a8w")
+    file.evaluate([unseen], measure=lambda expected, found: given.append(found) or 0.0)
+    assert sqnr(model(torch.tensor([unseen])).logits, given[0]) > 25
 
 
 def test_the_cpus_work_does_not_grow_with_the_context():

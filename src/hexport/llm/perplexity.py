@@ -36,7 +36,7 @@ class Scorer:
         return finished
 
     def simulation(self, encoded: Mapping[Partition, Graph] | None = None) -> Callable[..., Any]:
-        """From a passage to the logarithms of its next tokens' probabilities."""
+        """From a passage to its logits."""
         graphs = {
             p: self._finished(encoded[p] if encoded else p.encoded) for p in self.plan.partitions
         }
@@ -45,13 +45,13 @@ class Scorer:
         def run(passage: Passage) -> torch.Tensor:
             execution = self.plan.execution
             (logits,) = execution.run(passage, lambda p, x: simulate(graphs[p], x, steps[p]))
-            return logits.log_softmax(-1)
+            return logits
 
         return run
 
     def exact(self, passage: Passage) -> torch.Tensor:
         with quiet(), self._decoder.exactly():
-            return Teacher(self._decoder)(*passage).log_softmax(-1)
+            return Teacher(self._decoder)(*passage)
 
     def __call__(
         self, passages: Iterable[Passage], encoded: Mapping[Partition, Graph] | None = None
@@ -61,7 +61,9 @@ class Scorer:
         count = 0
         for passage in counting(passages, "Scoring", "passage"):
             tokens = passage[0]
-            found, wanted = (run(passage)[0, :-1] for run in (simulated, self.exact))
+            found, wanted = (
+                run(passage)[0, :-1].log_softmax(-1) for run in (simulated, self.exact)
+            )
             ours += F.nll_loss(found, tokens[0, 1:], reduction="sum").item()
             exact += F.nll_loss(wanted, tokens[0, 1:], reduction="sum").item()
             divergence += F.kl_div(found, wanted, reduction="sum", log_target=True).item()
