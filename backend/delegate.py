@@ -46,7 +46,7 @@ class _BackendId(str):
     def __hash__(self) -> int:
         return str.__hash__(self)
 
-    def __deepcopy__(self, memo: Any) -> "_BackendId":
+    def __deepcopy__(self, memo: Any) -> _BackendId:
         return self
 
 
@@ -59,7 +59,7 @@ class Handover:
 
     part: Partition | None
 
-    def __deepcopy__(self, memo: Any) -> "Handover":
+    def __deepcopy__(self, memo: Any) -> Handover:
         return self
 
     def take(self, inputs: Sequence[Node], outputs: Sequence[Node]) -> Partition | None:

@@ -1,6 +1,7 @@
 """An operator that stands for a compiled context, so that one can be part of any PyTorch graph."""
 
 import contextlib
+import itertools
 import json
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -8,8 +9,9 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import Graph, Node
 
+from hexport.backend.compat.export import caller_of
 from hexport.backend.errors import HexportError, LoweringError
 from hexport.backend.formats import blob
 from hexport.backend.formats.specs import KEY, Options
@@ -17,6 +19,9 @@ from hexport.backend.frontend.program import Program
 from hexport.backend.frontend.registry import target_of
 from hexport.backend.qnn.description import to_json
 from hexport.backend.qnn.emulator import describe_blob, open_blob
+
+HOST = "hexport_host"
+"""In a call's `meta`: the graph that ExecuTorch cuts its partition out of."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Call:
         return json.dumps(asdict(self))
 
     @classmethod
-    def parse(cls, text: str) -> "Call":
+    def parse(cls, text: str) -> Call:
         return cls(**json.loads(text))
 
 
@@ -87,17 +92,30 @@ def _renamed(binary: bytes, old: str, new: str) -> bytes:
     )
 
 
+def _restore_order(partition: ExportedProgram, call: Node, host: Graph) -> None:
+    """PyTorch sorts a partition's inputs if all are the method's own, but a context's are fixed."""
+    inputs, data, _ = call.args
+    names, caller = [node.name for node in (data, *inputs)], caller_of(call, host)
+    caller.args = tuple(sorted(caller.all_input_nodes, key=lambda node: names.index(node.name)))
+    for before, after in itertools.pairwise([data, *inputs]):
+        before.append(after)
+    partition.graph_signature.input_specs.sort(key=lambda spec: names.index(spec.arg.name))
+    partition.graph_module.recompile()
+
+
 def found_in(exported: ExportedProgram, method: str) -> tuple[bytes, dict[str, Any]] | None:
     """The bytes and debug handles for a partition that is one such call."""
     node = next(filter(is_call, exported.graph.nodes), None)
     if node is None:
         return None
-    inputs, data, text = node.args
+    (inputs, data, text), host = node.args, node.meta.pop(HOST, None)
     call, stored = Call.parse(str(text)), Program(exported).value(data).numpy()
     given = [n for n in exported.graph.find_nodes(op="placeholder") if n is not data]
     taken = [item.args[1] for item in exported.graph.output_node().args[0]]
-    if given != inputs or taken != list(range(len(call.outputs))):
+    if sorted(given) != sorted(inputs) or taken != list(range(len(call.outputs))):
         raise LoweringError("A compiled context needs distinct inputs, and all its outputs used.")
+    if given != inputs:
+        _restore_order(exported, node, host)
     data = stored.tobytes()
     if not blob.is_wrapped(data):  # A user's binary. Each use needs a signature of its own.
         binary = data if call.graph == method else _renamed(data, call.graph, method)

@@ -13,7 +13,7 @@ def on_terminal() -> bool:
     """A service or a windowed program may have no standard error, or a closed one."""
     try:
         return sys.stderr.isatty()
-    except (AttributeError, ValueError):
+    except AttributeError, ValueError:
         return False
 
 

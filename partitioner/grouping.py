@@ -108,6 +108,8 @@ def group(
             tagged = members | stored
             ordered = topo_sort(sorted(tagged, key=position.__getitem__))
             sources = dict.fromkeys(s for n in ordered for s in n.all_input_nodes if s in sources)
+        if all(source.op == "placeholder" for source in sources):  # As PyTorch will, too.
+            sources = dict.fromkeys(sorted(sources, key=position.__getitem__))
         outside = {
             u for node in nodes for u in node.users if edge or not program.is_constant(u)
         } - members

@@ -48,6 +48,7 @@ class PrecompiledPartitioner(Partitioner):
         for node in filter(precompiled.is_call, exported_program.graph.nodes):
             spec = bytes.fromhex(precompiled.Call.parse(node.args[2]).spec)
             tags[node.name] = DelegationSpec(BACKEND_ID, [CompileSpec(KEY, spec)])
+            node.meta[precompiled.HOST] = exported_program.graph
             for member in (node, node.args[1], *node.users):
                 member.meta[_TAG] = node.name
         return PartitionResult(exported_program, tags)

@@ -71,7 +71,7 @@ class Judge:
             for _ in range(_TRIALS):
                 try:
                     outputs = self._disturbed(level, random)
-                except (RuntimeError, IndexError):  # A disturbed index may leave its tensor.
+                except RuntimeError, IndexError:  # A disturbed index may leave its tensor.
                     continue
                 for mask, wanted, other in zip(found, exact, outputs, strict=True):
                     if is_integer(wanted):

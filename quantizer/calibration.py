@@ -96,7 +96,7 @@ class Calibration:
         """Let some tensors take over the ranges of others. Returns them."""
         return set()
 
-    def of(self, method: str) -> "Calibration":
+    def of(self, method: str) -> Calibration:
         """One method's part of it."""
         part = copy.copy(self)
         part.plans = {method: self.plans[method]}

@@ -121,7 +121,9 @@ class OutputRange(Range):
         self._total += x.nan_to_num(0, 0, 0).sum().item()
         powers = [slice_powers(x, axis) for axis in range(x.dim())]
         is_alike = [len(p) for p in self._powers] == list(x.shape)
-        self._powers = list(map(torch.add, self._powers, powers)) if is_alike else powers
+        self._powers = (
+            list(map(torch.add, self._powers, powers, strict=True)) if is_alike else powers
+        )
 
     @property
     def quiet_size(self) -> float | None:

@@ -33,7 +33,7 @@ class Recipe:
         object.__setattr__(self, "overrides", named)
         object.__setattr__(self, "precision", find_scheme(self.precision).name)
 
-    def changed(self, overrides: Mapping[Selector, str], per_channel: bool = True) -> "Recipe":
+    def changed(self, overrides: Mapping[Selector, str], per_channel: bool = True) -> Recipe:
         per_channel = self.per_channel and per_channel
         return Recipe(self.precision, {**self.overrides, **overrides}, per_channel, self.gptq)
 
@@ -65,14 +65,14 @@ class Recipe:
         files.write(path, str(self).encode())
 
     @classmethod
-    def load(cls, path: files.PathLike) -> "Recipe":
+    def load(cls, path: files.PathLike) -> Recipe:
         try:
             return cls._from_table(tomllib.loads(files.read_text(path, _MAX_BYTES)))
         except (tomllib.TOMLDecodeError, InvalidInputError, RecursionError) as error:
             raise InvalidInputError(f"Cannot use the recipe {path}: {error}") from None
 
     @classmethod
-    def _from_table(cls, table: dict[str, Any]) -> "Recipe":
+    def _from_table(cls, table: dict[str, Any]) -> Recipe:
         kinds = {"version": int, "precision": str, "per_channel": bool, "overrides": dict}
         kinds["gptq"] = bool
         if not {"version", "precision"} <= table.keys():

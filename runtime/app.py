@@ -8,7 +8,7 @@ from hexport.backend.formats.specs import SHARED_BUFFER_NEEDS, Options
 from hexport.backend.qnn.releases import IN_STOCK_APPS, gradle_line, is_newer
 from hexport.runtime import contexts, pte
 
-_EXECUTORCH = 'implementation("org.pytorch:executorch-android-qnn:1.5.1")'
+_EXECUTORCH = 'implementation("org.pytorch:executorch-android-qnn:1.7.0")'
 _JAVAS_TYPES = {"uint8", "int8", "int32", "int64", "float16", "float32", "float64"}
 _ALWAYS = (
     "In Gradle: packaging { jniLibs { useLegacyPackaging = true } }",

@@ -60,7 +60,7 @@ class Buckets:
             if len(inputs) != len(shapes[name]):
                 return name, list(inputs)  # The method itself explains.
             if all(_fits(n, x, shapes[name][n], paddable) for n, x in enumerate(inputs)):
-                return name, list(map(fitted, inputs, shapes[name], self.padding))
+                return name, list(map(fitted, inputs, shapes[name], self.padding, strict=True))
         given = [list(x.shape) for x in inputs if isinstance(x, torch.Tensor)]
         known = "; ".join(str([list(shape) for shape in each]) for each in shapes.values())
         hint = "To pad, lower with padding=."
@@ -125,6 +125,6 @@ def read(specs: Specs) -> dict[str, Buckets]:
         found = {n: Buckets(**b, follows=follows.get(n, ())) for n, b in table["methods"].items()}
         if all(len(specs[m].inputs) == len(b.padding) for b in found.values() for m in b.methods):
             return found
-    except (json.JSONDecodeError, LookupError, TypeError, AttributeError):
+    except json.JSONDecodeError, LookupError, TypeError, AttributeError:
         pass
     raise InvalidInputError("The .pte file is damaged: its table of buckets is unreadable.")

@@ -101,7 +101,7 @@ class Bundle:
         files.write(path, self.to_bytes())
 
     @classmethod
-    def load(cls, source: files.PathLike | blob.Bytes) -> "Bundle":
+    def load(cls, source: files.PathLike | blob.Bytes) -> Bundle:
         data = files.read(source)
         try:
             with zipfile.ZipFile(io.BytesIO(data)) as archive:
@@ -113,7 +113,7 @@ class Bundle:
             raise InvalidInputError(f"This is no test bundle, or a damaged one: {error}.") from None
 
     @classmethod
-    def _read(cls, archive: zipfile.ZipFile, allowance: int) -> "Bundle":
+    def _read(cls, archive: zipfile.ZipFile, allowance: int) -> Bundle:
         def member(name: str) -> bytes:
             nonlocal allowance
             allowance -= archive.getinfo(name).file_size

@@ -35,7 +35,7 @@ class Latency:
     p90: float
 
     @classmethod
-    def of(cls, times: Sequence[float]) -> "Latency | None":
+    def of(cls, times: Sequence[float]) -> Latency | None:
         if not times:
             return None
         median, p90 = np.percentile(times[1:] or times, [50, 90]).tolist()

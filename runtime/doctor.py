@@ -19,7 +19,7 @@ from hexport.runtime import adb as bridge
 from hexport.runtime.adb import HOME, soc_of
 from hexport.runtime.sdk import Sdk, runner_files
 
-_PACKAGES = {"torch": "2.13", "executorch": "1.5.1", "torchao": "0.18"}
+_PACKAGES = {"torch": "2.16", "executorch": "1.7.0", "torchao": "0.18"}
 _LEAST_FREE_KB = 200_000
 _DEVICE_PROBES = {
     "64-bit Android": (

@@ -47,7 +47,9 @@ def _check_input(position: int, given: Any, spec: Any) -> None:
             f"Convert it with .to(torch.{spec.dtype})."
         )
     may_be_less = spec.dynamic and given.dim() == len(spec.shape)
-    if given.shape != spec.shape and not (may_be_less and all(map(le, given.shape, spec.shape))):
+    if given.shape != spec.shape and not (
+        may_be_less and all(map(le, given.shape, spec.shape, strict=True))
+    ):
         raise InvalidInputError(
             f"Input {position} must have {'at most ' if spec.dynamic else ''}the shape "
             f"{list(spec.shape)}, not {list(given.shape)}."

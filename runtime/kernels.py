@@ -64,7 +64,7 @@ def find(name: str, overload: str) -> Kernel:
     try:
         target = getattr(getattr(getattr(torch.ops, namespace), short), overload or "default")
         parameters = schema(target).arguments
-    except (AttributeError, RuntimeError, ValueError):
+    except AttributeError, RuntimeError, ValueError:
         raise InvalidInputError(
             f"The file needs a CPU kernel for {name}.{overload}. If that operator is your own, "
             "import the library that registers its out variant first."

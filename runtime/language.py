@@ -184,7 +184,7 @@ def _is_text(prompt: Any) -> bool:
 def token_list(given: Any) -> list[int]:
     try:
         tokens = torch.atleast_2d(torch.as_tensor(given))
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise InvalidInputError(f"Expected text or token ids, not {given!r:.60}.") from None
     if tokens.shape[:-1] != (1,) or (tokens.is_floating_point() and tokens.numel()):
         raise InvalidInputError(

@@ -21,7 +21,7 @@ class Sdk:
     root: Path
 
     @classmethod
-    def find(cls, given: files.PathLike | None = None) -> "Sdk":
+    def find(cls, given: files.PathLike | None = None) -> Sdk:
         root = given or os.environ.get("QNN_SDK_ROOT")
         if not root:
             raise DeviceError(

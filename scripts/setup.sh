@@ -12,20 +12,19 @@ PYTHON
 }
 
 use_own_environment() {
-    local python=${PYTHON:-python3} stamp=.venv/hexport-installed wanted
-    if [ ! -x .venv/bin/pip ]; then
-        if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-            echo "hexport needs Python 3.11 or newer. Name one with PYTHON=/path/to/python." >&2
+    local version=$(<.python-version) stamp=.venv/hexport-installed wanted
+    local python=${PYTHON:-python$version}
+    if [ ! -x ".venv/bin/pip$version" ]; then
+        if [[ "$("$python" --version)" != "Python $version."* ]]; then
+            echo "hexport needs Python $version. Name one with PYTHON=/path/to/python." >&2
             exit 2
         fi
-        "$python" -m venv .venv
+        "$python" -m venv --clear .venv
     fi
     . .venv/bin/activate
     wanted=$(cat pyproject.toml setup.py scripts/setup.sh | cksum)
     if [ ! -f "$stamp" ] || [ "$(cat "$stamp")" != "$wanted" ]; then
         echo "Installing into .venv. The first time takes a few minutes." >&2
-        # PyTorch comes first and alone, so that a CPU build is taken wherever pip can see one.
-        python -m pip install --quiet --disable-pip-version-check torch==2.13.0 >&2
         python -m pip install --quiet --disable-pip-version-check --editable '.[dev]' >&2
         echo "$wanted" >"$stamp"
     fi

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,6 @@ from hexport.backend.errors import InvalidInputError, did_you_mean
 
 Source = tuple[int, ...] | Callable[[], Tensor]
 """A shape, to be filled with normal noise, or a function that draws the tensor."""
-M = TypeVar("M", bound=type[nn.Module])
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,9 @@ class Specimen:
 ZOO: dict[str, Specimen] = {}
 
 
-def specimen(*sources: Source, arguments: tuple[Any, ...] = ()) -> Callable[[M], M]:
+def specimen[M: type[nn.Module]](
+    *sources: Source, arguments: tuple[Any, ...] = ()
+) -> Callable[[M], M]:
     """Enter a module in the zoo, with its inputs and its constructor's arguments."""
 
     def enter(module: M) -> M:

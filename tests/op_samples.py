@@ -102,6 +102,8 @@ def _written():
     add(aten.fill.Tensor, image, r(()))
     add(aten.movedim.int, image, 1, -1)
     add(aten.max_pool1d, r(2, 3, 9), [3], [2], [1], [1], True)
+    add(aten.max_pool3d, r(1, 2, 5, 6, 7), [2, 3, 2], [2, 2, 1], [1, 1, 0], [1, 1, 1], True)
+    add(aten.max_pool3d, r(2, 4, 4, 6), [2, 2, 2])
     add(aten.instance_norm, image, *norm[:2], None, None, True, 0.1, 1e-5, False)
     add(aten.instance_norm, image, *norm, False, 0.1, 1e-5, False)
     add(aten._safe_softmax, image, -1)

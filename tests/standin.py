@@ -43,7 +43,7 @@ sys.exit(status)
 """
 
 
-def make_sdk(root, version="2.49.40", archs=(73, 75)):
+def make_sdk(root, version="2.51.0", archs=(73, 75)):
     """The layout of Qualcomm's SDK, with ExecuTorch's runner in it too."""
     libraries = [f"aarch64-android/libQnn{n}.so" for n in ("Htp", "System", "HtpNetRunExtensions")]
     for arch in archs:

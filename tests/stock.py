@@ -26,7 +26,7 @@ def ask(*request):
         pickle.dump(request, server.stdin)
         server.stdin.flush()
         answer = pickle.load(server.stdout)
-    except (EOFError, BrokenPipeError):
+    except EOFError, BrokenPipeError:
         _server.cache_clear()
         raise RuntimeError(f"The stock runtime died with status {server.wait()}") from None
     if isinstance(answer, Exception):

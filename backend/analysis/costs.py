@@ -37,7 +37,7 @@ def _in_blocks(shape: Shape, bits: int) -> int:
     """How many elements the blocks that hold it have room for."""
     *outer, height, width, depth = 1, 1, *shape
     blocks = BLOCK_HEIGHT, 8 if bits == 8 else 4, BLOCK_DEPTH
-    return math.prod([*outer, *map(_rounded_up, (height, width, depth), blocks)])
+    return math.prod([*outer, *map(_rounded_up, (height, width, depth), blocks, strict=True)])
 
 
 def _bytes(shape: Shape, bits: int) -> int:

@@ -82,7 +82,7 @@ class Trial:
             results = interpreter.evaluate(node, given)
             if node in self.roundings and not torch.equal(results[0], self.roundings[node]):
                 flipped.append(node)
-            return list(map(stored, node.outputs, results))
+            return list(map(stored, node.outputs, results, strict=True))
 
         return interpreter.run(self.graph, self.inputs, step), flipped
 

@@ -44,7 +44,7 @@ class Trait(enum.Flag):
     MASK = enum.auto()
     """It masks the scores of a softmax, or holds scores that are already masked."""
 
-    def where(self, holds: object) -> "Trait":
+    def where(self, holds: object) -> Trait:
         return self if holds else Trait.NONE
 
 

@@ -13,7 +13,7 @@ from executorch.exir.program._program import _generate_edge_program
 from torch._decomp import decomposition_table as decomposition_table
 from torch._export.verifier import SpecViolationError as SpecViolationError
 from torch.export import ExportedProgram
-from torch.fx import Node
+from torch.fx import Graph, Node
 from torchao.quantization.pt2e.quantizer import QuantizationAnnotation
 
 
@@ -38,6 +38,12 @@ def to_edge_untraced(
 def initialize_on_load(buffer: Node) -> None:
     """Else ExecuTorch leaves a buffer that the program changes uninitialized."""
     buffer.meta["et_init_buffer"] = True
+
+
+def caller_of(member: Node, host: Graph) -> Node:
+    """What stands in the host for the partition that a tagged node was moved to."""
+    (caller,) = host.find_nodes(op="call_module", target=f"fused_{member.meta['delegation_tag']}")
+    return caller
 
 
 def annotation_of(node: Node) -> QuantizationAnnotation:

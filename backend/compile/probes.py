@@ -168,7 +168,7 @@ def _shaken(probe: Graph, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
 
     def step(node: Node, values: list[torch.Tensor]) -> list[torch.Tensor]:
         if node is probe.nodes[-1]:
-            values = list(map(shake, probe.nodes[-1].inputs, values))
+            values = list(map(shake, probe.nodes[-1].inputs, values, strict=True))
         return rounding_step(node, values)
 
     return simulate(probe, inputs, step)
@@ -202,7 +202,8 @@ def fault_in(probe: Graph, options: Options) -> str | None:
     if node.op.ranks:
         found[-1] = expected[-1].where(_tied(probe, inputs, expected[-1], found[-1]), found[-1])
     wrong = _wrong(node, expected, found)
-    if wrong.any() and any(n.op.clamps or n.op in (ops.Concat, ops.Convert) for n in probe.nodes):
+    may_fuse = ops.Concat, ops.Convert, ops.Quantize
+    if wrong.any() and any(n.op.clamps or n.op in may_fuse for n in probe.nodes):
         wrong &= _wrong(node, _unsaturated(probe, inputs), found)
     count = int(wrong.sum())
     if not count or count <= 3 * _wrong(node, expected, _shaken(probe, inputs)).sum():

@@ -51,7 +51,9 @@ def simulate(
     step: interpreter.Step = rounding_step,
     ready: Mapping[Tensor, torch.Tensor] | None = None,
 ) -> list[torch.Tensor]:
-    return interpreter.run(finished, list(map(as_held_by, finished.inputs, inputs)), step, ready)
+    return interpreter.run(
+        finished, list(map(as_held_by, finished.inputs, inputs, strict=True)), step, ready
+    )
 
 
 class Simulator:

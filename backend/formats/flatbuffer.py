@@ -20,7 +20,7 @@ class Table:
     def _offset(self, slot: int) -> int:
         return int(self._table.Offset(4 + 2 * slot))
 
-    def _follow(self, position: int) -> "Table":
+    def _follow(self, position: int) -> Table:
         return Table(self._table.Bytes, self._table.Indirect(position))
 
     def number(self, slot: int, kind: str = "Int32") -> Any:
@@ -31,11 +31,11 @@ class Table:
         assert self._offset(slot)
         return np.frombuffer(self._table.Bytes, dtype, 1, self._table.Pos + self._offset(slot))
 
-    def table(self, slot: int) -> "Table | None":
+    def table(self, slot: int) -> Table | None:
         offset = self._offset(slot)
         return self._follow(self._table.Pos + offset) if offset else None
 
-    def required(self, slot: int) -> "Table":
+    def required(self, slot: int) -> Table:
         if (table := self.table(slot)) is None:
             raise ValueError("a required table is missing")
         return table
@@ -49,7 +49,7 @@ class Table:
     def text(self, slot: int) -> str:
         return bytes(self.array(slot, "uint8")).decode()
 
-    def tables(self, slot: int) -> list["Table"]:
+    def tables(self, slot: int) -> list[Table]:
         count = len(self.array(slot))
         start = self._table.Vector(self._offset(slot)) if count else 0
         return [self._follow(start + 4 * index) for index in range(count)]

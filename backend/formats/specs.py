@@ -105,7 +105,7 @@ class Options:
         return [f.name for f in fields(cls) if f.name not in ("soc", "spill_fill_bytes", "foreign")]
 
     @classmethod
-    def create(cls, soc: str | Soc, **options: Any) -> "Options":
+    def create(cls, soc: str | Soc, **options: Any) -> Options:
         if unknown := sorted(options.keys() - cls.names()):
             raise InvalidInputError(f"Unknown option {unknown[0]}. Use {', '.join(cls.names())}.")
         made = cls(find_soc(soc), **options)
@@ -122,7 +122,7 @@ class Options:
         threads = self.hvx_threads or self.soc.hvx_threads
         return replace(self.soc, vtcm_mb=self.vtcm_mb or self.soc.vtcm_mb, hvx_threads=threads)
 
-    def to_specs(self) -> list["CompileSpec"]:
+    def to_specs(self) -> list[CompileSpec]:
         # Importing ExecuTorch's compiler takes seconds, which only a writer of specs should pay.
         from executorch.exir.backend.compile_spec_schema import CompileSpec
 
@@ -152,7 +152,7 @@ class Options:
         return [CompileSpec(KEY, bytes(builder.Output()))]
 
     @classmethod
-    def from_specs(cls, specs: Sequence[Any]) -> "Options":
+    def from_specs(cls, specs: Sequence[Any]) -> Options:
         """Reads ours, and those that `executorch.backends.qualcomm` makes."""
         try:
             data = {spec.key: spec.value for spec in specs}[KEY]
@@ -163,7 +163,7 @@ class Options:
             ) from None
 
     @classmethod
-    def _read(cls, root: Table) -> "Options":
+    def _read(cls, root: Table) -> Options:
         chip, htp = root.required(0), root.required(1).required(1)
         number, core = chip.number(0), chip.required(1)
         arch, vtcm_mb = core.number(0), core.number(1)
@@ -186,6 +186,6 @@ class _Offset(int):
     pass
 
 
-def compile_specs(soc: str | Soc = DEFAULT_SOC, **options: Any) -> list["CompileSpec"]:
+def compile_specs(soc: str | Soc = DEFAULT_SOC, **options: Any) -> list[CompileSpec]:
     """What `HtpPartitioner` and `to_backend` take. The options are the fields of `Options`."""
     return Options.create(soc, **options).to_specs()

@@ -96,7 +96,7 @@ def _each_part(target: Any, *arguments: Any, **options: Any) -> Any:
         for name in ("real", "imag")
     )
     results = target(*real[0], **real[1]), target(*imag[0], **imag[1])
-    return Pair(*results) if torch.is_tensor(results[0]) else list(map(Pair, *results))
+    return Pair(*results) if torch.is_tensor(results[0]) else list(map(Pair, *results, strict=True))
 
 
 def _rule_of(node: Node) -> Rule | None:

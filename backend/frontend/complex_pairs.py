@@ -30,16 +30,16 @@ class Pair:
     imag: Any = 0
 
     @classmethod
-    def of(cls, value: Any) -> "Pair":
+    def of(cls, value: Any) -> Pair:
         if isinstance(value, Pair):
             return value
         return cls(value.real, value.imag) if isinstance(value, complex) else cls(value)
 
     @classmethod
-    def polar(cls, size: Any, angle: torch.Tensor) -> "Pair":
+    def polar(cls, size: Any, angle: torch.Tensor) -> Pair:
         return cls(size * angle.cos(), size * angle.sin())
 
-    def map(self, linear: Callable[[Any], Any]) -> "Pair":
+    def map(self, linear: Callable[[Any], Any]) -> Pair:
         return Pair(*(0 if _is_zero(part) else linear(part) for part in (self.real, self.imag)))
 
     def filled(self, like: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -53,7 +53,7 @@ class Pair:
         )
         return real, imag
 
-    def bilinear(self, product: Callable[[Any, Any], Any], other: Any) -> "Pair":
+    def bilinear(self, product: Callable[[Any, Any], Any], other: Any) -> Pair:
         def times(a: Any, b: Any) -> Any:
             return 0 if _is_zero(a) or _is_zero(b) else product(a, b)
 
@@ -63,25 +63,25 @@ class Pair:
             _sum(times(self.real, other.imag), times(self.imag, other.real)),
         )
 
-    def __add__(self, other: Any) -> "Pair":
+    def __add__(self, other: Any) -> Pair:
         other = Pair.of(other)
         return Pair(_sum(self.real, other.real), _sum(self.imag, other.imag))
 
-    def __sub__(self, other: Any) -> "Pair":
+    def __sub__(self, other: Any) -> Pair:
         other = Pair.of(other)
         return Pair(_sum(self.real, other.real, -1), _sum(self.imag, other.imag, -1))
 
-    def __mul__(self, other: Any) -> "Pair":
+    def __mul__(self, other: Any) -> Pair:
         return self.bilinear(lambda a, b: a * b, other)
 
-    def __truediv__(self, other: Any) -> "Pair":
+    def __truediv__(self, other: Any) -> Pair:
         other = Pair.of(other)
         if _is_zero(other.imag):
             return self.map(lambda part: part / other.real)
         size = other.abs()  # Its square would leave fp16 far sooner.
         return (self * other.conj().map(lambda part: part / size)).map(lambda part: part / size)
 
-    def __pow__(self, exponent: Any) -> "Pair":
+    def __pow__(self, exponent: Any) -> Pair:
         is_whole = isinstance(exponent, int | float) and exponent % 1 == 0
         if not is_whole or abs(exponent) > _LARGEST_UNROLLED_POWER:
             if isinstance(exponent, int | float):
@@ -94,7 +94,7 @@ class Pair:
         half = self ** (exponent // 2)
         return half * half * self if exponent % 2 else half * half
 
-    def conj(self) -> "Pair":
+    def conj(self) -> Pair:
         return Pair(self.real, _sum(0, self.imag, -1))
 
     def abs(self) -> Any:
@@ -108,13 +108,13 @@ class Pair:
     def angle(self) -> torch.Tensor:
         return torch.atan2(self.imag, self.real)
 
-    def exp(self) -> "Pair":
+    def exp(self) -> Pair:
         if _is_zero(self.imag):
             return Pair(self.real.exp())
         return Pair.polar(1 if _is_zero(self.real) else self.real.exp(), self.imag)
 
-    def log(self) -> "Pair":
+    def log(self) -> Pair:
         return Pair(self.abs().log(), self.angle())
 
-    def direction(self) -> "Pair":
+    def direction(self) -> Pair:
         return self / self.abs().clamp(min=_TINY)

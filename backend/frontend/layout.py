@@ -39,7 +39,7 @@ class Layout:
     axes: tuple[tuple[Run, ...], ...]
 
     @classmethod
-    def dense(cls, shape: Sequence[int]) -> "Layout":
+    def dense(cls, shape: Sequence[int]) -> Layout:
         return cls(tuple((Run(n, math.prod(shape[i + 1 :])),) for i, n in enumerate(shape)))
 
     @functools.cached_property
@@ -66,10 +66,10 @@ class Layout:
             keys.append(min((run.stride for run in axis if run.stride), default=keys[-1]))
         return sorted(range(len(self.axes)), key=lambda axis: -keys[axis + 1])
 
-    def permute(self, order: Sequence[int]) -> "Layout":
+    def permute(self, order: Sequence[int]) -> Layout:
         return Layout(tuple(self.axes[axis] for axis in order))
 
-    def expand(self, shape: Sequence[int]) -> "Layout":
+    def expand(self, shape: Sequence[int]) -> Layout:
         added = len(shape) - len(self.axes)
         kept = zip(self.axes, self.shape, shape[added:], strict=True)
         return Layout((
@@ -77,7 +77,7 @@ class Layout:
             *(axis if old == new else (Run(new, 0),) for axis, old, new in kept),
         ))  # fmt: skip
 
-    def shortened(self, dim: int, length: int) -> "Layout":
+    def shortened(self, dim: int, length: int) -> Layout:
         """Over a stored tensor that has only so much of this axis, which is one run."""
         ((size, stride),) = joined(self.axes[dim])
         axes = [
@@ -87,11 +87,11 @@ class Layout:
         axes[dim] = (Run(length, stride),)
         return Layout(tuple(axes))
 
-    def compact(self) -> "Layout":
+    def compact(self) -> Layout:
         """Undo `expand`: axes that only repeat get size 1."""
         return Layout(tuple(a if any(r.stride for r in a) else (Run(1, 0),) for a in self.axes))
 
-    def reshape(self, shape: Sequence[int]) -> "Layout | None":
+    def reshape(self, shape: Sequence[int]) -> Layout | None:
         """None if the new axes cut across the runs, so that data has to move first."""
         runs, axes = joined(self.runs), list[tuple[Run, ...]]()
         for wanted in reversed(shape):

@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -11,7 +11,6 @@ from hexport.backend.compat.export import without_edge_wrapper
 from hexport.backend.compat.pytorch import OpOverload
 
 aten = torch.ops.aten
-F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Role(enum.Enum):
@@ -35,7 +34,9 @@ class Lowering:
 LOWERINGS: dict[Any, Lowering] = {}
 
 
-def lowers(*targets: Any, role: Role = Role.COMPUTE, keep_whole: bool = False) -> Callable[[F], F]:
+def lowers[F: Callable[..., Any]](
+    *targets: Any, role: Role = Role.COMPUTE, keep_whole: bool = False
+) -> Callable[[F], F]:
     """Register `function(builder, *the operator's arguments)` for these operator overloads.
 
     The function returns a `Value`, or a sequence of them, or raises `Unsupported(reason)`.

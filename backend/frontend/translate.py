@@ -202,7 +202,7 @@ def translate(
             return step(node, *arguments)
         except Unsupported as refusal:
             reason = str(refusal)
-        except (HexportError, MemoryError):
+        except HexportError, MemoryError:
             raise
         except Exception as error:  # A fault in one lowering must not stop the whole model.
             reason = _describe_fault(error)

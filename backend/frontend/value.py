@@ -1,11 +1,9 @@
 """The tensor-like object that lowerings compute with."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Union
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +16,7 @@ from hexport.backend.ir.definition import CONDITION, Operator
 from hexport.backend.ir.encoding import AnyEncoding, Array
 from hexport.backend.ir.graph import BOOL, FLOAT, INT, Node, Shape, Tensor, resized
 
-Operand = Union["Value", float]
+type Operand = Value | float
 WORTH_SCANNING = 1 << 20
 """Larger constants are not searched for repeats."""
 

@@ -111,7 +111,7 @@ class Survey:
                     self._accumulating |= {step.origin for step in path if step.origin}
                     self._totals.add(program.initial_state()[node][1].data_ptr())
 
-    def renewed(self) -> "Survey":
+    def renewed(self) -> Survey:
         """Of the same program, after an edit."""
         return Survey(self.program, self.samples, self.ranges, self._totals, self.has_cpu)
 

@@ -16,7 +16,7 @@ class Bounds(NamedTuple):
     """Every value is a multiple of this power of two: 1 for whole numbers, 0 if there is none."""
 
     @classmethod
-    def of(cls, data: Array) -> "Bounds":
+    def of(cls, data: Array) -> Bounds:
         grain = 1.0
         if data.dtype.kind == "f":
             fractions, exponents = np.frexp(data[np.isfinite(data) & (data != 0)])
@@ -29,40 +29,40 @@ class Bounds(NamedTuple):
         return max(-self.low, self.high)
 
     @property
-    def magnitude(self) -> "Bounds":
+    def magnitude(self) -> Bounds:
         return Bounds(max(self.low, -self.high, 0), self.size, self.grain)
 
     @property
-    def negated(self) -> "Bounds":
+    def negated(self) -> Bounds:
         return Bounds(-self.high, -self.low, self.grain)
 
-    def above_zero(self, least: float = 0) -> "Bounds":
+    def above_zero(self, least: float = 0) -> Bounds:
         """What a pole at zero makes of it is the model's own fault."""
         return self.within(self.grain or least, math.inf)
 
-    def larger(self, other: "Bounds") -> "Bounds":
+    def larger(self, other: Bounds) -> Bounds:
         return either(self, other)._replace(low=max(self.low, other.low))
 
-    def smaller(self, other: "Bounds") -> "Bounds":
+    def smaller(self, other: Bounds) -> Bounds:
         return self.negated.larger(other.negated).negated
 
-    def added(self, fewest: int, most: int) -> "Bounds":
+    def added(self, fewest: int, most: int) -> Bounds:
         """Of a sum of so many terms."""
         return self.times(Bounds(fewest, most, 1))
 
-    def within(self, low: float, high: float) -> "Bounds":
+    def within(self, low: float, high: float) -> Bounds:
         return Bounds(min(max(self.low, low), high), max(min(self.high, high), low), self.grain)
 
-    def plus(self, other: "Bounds") -> "Bounds":
+    def plus(self, other: Bounds) -> Bounds:
         low, high = self.low + other.low, self.high + other.high
         low, high = -math.inf if math.isnan(low) else low, math.inf if math.isnan(high) else high
         return Bounds(low, high, min(self.grain, other.grain))
 
-    def times(self, other: "Bounds") -> "Bounds":
+    def times(self, other: Bounds) -> Bounds:
         corners = [a * b if a and b else 0.0 for a in self[:2] for b in other[:2]]
         return Bounds(min(corners), max(corners), self.grain * other.grain)
 
-    def through(self, monotonic: Callable[[float], float], grain: float = 0.0) -> "Bounds":
+    def through(self, monotonic: Callable[[float], float], grain: float = 0.0) -> Bounds:
         with np.errstate(all="ignore"):
             ends = [float(monotonic(np.float64(end))) for end in self[:2]]
         return Bounds(min(ends), max(ends), grain)

@@ -116,7 +116,7 @@ class Operator:
     def __repr__(self) -> str:
         return self.name
 
-    def __deepcopy__(self, memo: Any) -> "Operator":
+    def __deepcopy__(self, memo: Any) -> Operator:
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -19,7 +19,7 @@ class Encoding:
     signed: bool = False
 
     @classmethod
-    def covering(cls, low: float, high: float, bits: int, symmetric: bool = False) -> "Encoding":
+    def covering(cls, low: float, high: float, bits: int, symmetric: bool = False) -> Encoding:
         """The finest unsigned encoding that holds `low`, `high` and an exact zero."""
         low, high, steps = min(low, 0.0), max(high, 0.0), 2**bits - 1
         if high - low < 1e-12:
@@ -48,13 +48,13 @@ class Encoding:
     def is_symmetric(self) -> bool:
         return self.zero_point == 2 ** (self.bits - 1)
 
-    def widened(self, bits: int, symmetric: bool = False) -> "Encoding":
+    def widened(self, bits: int, symmetric: bool = False) -> Encoding:
         """The same range, in that many bits."""
         if self.bits == bits and (self.is_symmetric or not symmetric):
             return self
         return Encoding.covering(*self.range, bits, symmetric)
 
-    def unsigned(self) -> "Encoding":
+    def unsigned(self) -> Encoding:
         """The same real values in the unsigned storage that HTP's activations use."""
         return replace(self, zero_point=self.zero_point - self.limits[0], signed=False)
 
@@ -84,7 +84,7 @@ class ChannelEncoding:
     block_axis: int = 0
 
     @classmethod
-    def blockwise(cls, steps: Array, axis: int, block_axis: int) -> "ChannelEncoding":
+    def blockwise(cls, steps: Array, axis: int, block_axis: int) -> ChannelEncoding:
         """The 4-bit encoding whose steps are nearest above `steps` (channels x blocks)."""
         scales = (steps.max(axis=1) / 16).astype(np.float32)
         multipliers = np.ceil(steps / scales[:, None] - 1e-3).clip(1, 16).astype(np.uint8)

@@ -88,7 +88,7 @@ class Node:
     """The name of the FX node that this one computes."""
     needs_float: bool = False
     """It is never quantized."""
-    steps: list["Node"] = field(default_factory=list)
+    steps: list[Node] = field(default_factory=list)
     """What an operator that QNN lacks consists of. The last gives the node's own result."""
 
     @property
@@ -139,7 +139,7 @@ class Graph:
     def steps(self) -> list[Node]:
         return [step for node in self.nodes for step in node.steps or [node]]
 
-    def spelled_out(self) -> "Graph":
+    def spelled_out(self) -> Graph:
         """For analysis: the very same nodes and tensors, with attention as its steps."""
         return Graph(self.inputs, self.outputs, self.steps, self.refusals)
 
@@ -177,7 +177,7 @@ class Graph:
     def prune(self) -> None:
         self.nodes = self.needed_for(self.outputs)
 
-    def copy(self) -> "Graph":
+    def copy(self) -> Graph:
         """A graph that can be rewritten without touching this one. Constants are shared."""
         twins = {tensor: Tensor(**vars(tensor)) for tensor in self.tensors()}
 
@@ -190,7 +190,7 @@ class Graph:
 
         return Graph(mapped(self.inputs), mapped(self.outputs), list(map(twin, self.nodes)))
 
-    def excerpt(self, nodes: list[Node], consumers: Mapping[Tensor, list[Node]]) -> "Graph":
+    def excerpt(self, nodes: list[Node], consumers: Mapping[Tensor, list[Node]]) -> Graph:
         """A copy of some of its nodes, as a graph of their own."""
         inside, made = set(nodes), dict.fromkeys(t for node in nodes for t in node.outputs)
         inputs = dict.fromkeys(t for node in nodes for t in node.computed if t not in made)

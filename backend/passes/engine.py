@@ -124,7 +124,7 @@ class Match:
     def __init__(
         self,
         op: Operator | tuple[Operator, ...] | Callable[[Operator], Any],
-        *operands: "Match | Callable[[Tensor], bool]",
+        *operands: Match | Callable[[Tensor], bool],
         sole: bool = False,
         past_views: bool = False,
         either_way: bool = False,

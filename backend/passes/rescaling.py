@@ -110,7 +110,7 @@ class _Rescaler:
             self._scale_constants(node, 1 / written)
         elif node.op.degrees:
             degrees = node.op.degrees
-            excess = math.prod(map(pow, read, degrees)) / written
+            excess = math.prod(map(pow, read, degrees, strict=False)) / written
             last = len(degrees) - 1 if node.inputs[-1].is_constant else 0
             if excess < 1 or node.inputs[last].is_constant:
                 ratio = excess ** (1 / degrees[last])

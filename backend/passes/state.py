@@ -151,7 +151,7 @@ def store_state(executions: Executions, choices: Choices) -> None:
             if initial.is_floating_point() and initial.dtype != torch.float16:
                 users[initial.data_ptr()][execution] = buffer
     for buffers in users.values():
-        accesses = list(filter(None, map(_access, buffers, buffers.values())))
+        accesses = list(filter(None, map(_access, buffers, buffers.values(), strict=True)))
         reads = [read for access in accesses for read in access.reads]
         whole = Access(reads, [end for access in accesses for end in access.writes])
         encoding = whole.encoding() if len(buffers) == 1 else None

@@ -9,7 +9,7 @@ import itertools
 import pickle
 import weakref
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 from hexport.backend.errors import InvalidInputError, QnnError
 from hexport.backend.formats import blob
@@ -27,16 +27,6 @@ _dropped: deque[int] = deque()
 """The collector can run in the middle of a request, so it only leaves a number here."""
 _loaded: dict[int, Context] = {}
 """In the child."""
-
-
-@contextlib.contextmanager
-def _uncopied(data: blob.Bytes) -> Iterator[pickle.PickleBuffer]:
-    """Python 3.11's collector crashes on a lent buffer that a traceback has kept in a cycle."""
-    lent = pickle.PickleBuffer(data)
-    try:
-        yield lent
-    finally:
-        lent.release()
 
 
 def _load(number: int, binary: blob.Bytes) -> ContextInfo:
@@ -73,8 +63,7 @@ class EmulatedContext:
     def _load(self) -> ContextInfo:
         _free_dropped()
         try:
-            with _uncopied(self._binary) as binary:
-                return _emulator.call(_load, self._number, binary)
+            return _emulator.call(_load, self._number, pickle.PickleBuffer(self._binary))
         except QnnError:
             _emulator.stop()  # A load that fails leaves QNN pointing at what it has freed.
             raise
@@ -101,8 +90,7 @@ def describe_blob(data: blob.Bytes) -> ContextInfo:
     if blob.has_checksum(data):
         return describe(binary)
     try:
-        with _uncopied(binary) as lent:
-            return worker.call(describe, lent)
+        return worker.call(describe, pickle.PickleBuffer(binary))
     except worker.WorkerDiedError as error:
         raise InvalidInputError(f"A context binary is damaged: {error}.") from None
 

@@ -48,7 +48,7 @@ def library_folder() -> Path:
         return Path(sdk, "lib", _SDK_FOLDERS[platform.machine()])
     package = importlib.util.find_spec(_PACKAGE)
     if package is None or package.origin is None:
-        raise QnnError("Qualcomm's libraries are missing. Run: pip install onnxruntime-qnn==2.5.0")
+        raise QnnError("Qualcomm's libraries are missing. Run: pip install onnxruntime-qnn==2.7.0")
     return Path(package.origin).parent
 
 

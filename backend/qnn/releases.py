@@ -4,7 +4,7 @@ import re
 
 from hexport.backend.errors import LoweringError
 
-IN_STOCK_APPS = "2.37"
+IN_STOCK_APPS = "2.51"
 PACKAGES = {
     "2.47": "2.3.0", "2.48": "2.4.0", "2.49": "2.5.0", "2.50": "2.6.0", "2.51": "2.7.0",
     "2.53": "2.9.0",
@@ -13,7 +13,7 @@ PACKAGES = {
 
 
 def release(build: str) -> str:
-    """The release, such as 2.49.40, in a build id such as v2.49.40.260731."""
+    """The release, such as 2.51.0, in a build id such as v2.51.0.260929."""
     return ".".join(re.findall(r"\d+", build)[:3])
 
 

@@ -14,13 +14,11 @@ import sys
 import threading
 from collections.abc import Callable, Iterable
 from subprocess import DEVNULL, PIPE, Popen
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from hexport.backend.errors import QnnError
 from hexport.backend.host import after_fork, trim_heap
 from hexport.backend.qnn.library import library_folder
-
-T = TypeVar("T")
 
 _START = (
     "import sys; sys.path[:] = sys.argv[1:]; from hexport.backend.qnn import worker; worker.serve()"
@@ -67,7 +65,7 @@ class _Child:
             if not ready.poll(timeout and timeout * 1000):
                 raise ChildProcessError(f"gave no answer in {timeout:g} s")
             return pickle.load(self.answers)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        except EOFError, BrokenPipeError, pickle.UnpicklingError:
             status = self.process.wait()
             cause = signal.Signals(-status).name if status < 0 else f"exit status {status}"
             raise ChildProcessError(f"crashed ({cause})") from None
@@ -115,7 +113,7 @@ class Worker:
             self._child = self._child or _Child()
             return self._child
 
-    def call(
+    def call[T](
         self,
         function: Callable[..., T],
         *arguments: Any,

@@ -23,7 +23,7 @@ from hexport.backend.qnn.system import describe
 from hexport.backend.socs import Soc, find_soc
 from hexport.cli import main
 from hexport.partitioner import HtpPartitioner
-from hexport.runtime import contexts, pte
+from hexport.runtime import app, contexts, pte
 from hexport.runtime.fit import require_fit
 from hexport.test_models import ZOO
 
@@ -101,12 +101,14 @@ def test_one_command_makes_a_fleet(tmp_path, capsys):
 
 def test_the_report_and_inspect_say_what_the_app_needs(tmp_path, capsys):
     lowered = hexport.lower(mlp(), X, SOC, keep_on_cpu=["3"])
-    line = 'implementation("com.qualcomm.qti:qnn-runtime:2.49.+")'
+    line = 'implementation("com.qualcomm.qti:qnn-runtime:2.51.+")'
     lowered.save(path := tmp_path / "model.pte")
     assert line in str(lowered.report) and main(["inspect", str(path)]) == 0
     said = capsys.readouterr().out.partition("the app needs")[2]
-    for need in (line, "useLegacyPackaging", "libcdsprpc.so", "V73Skel.so", "XnnpackBackend"):
+    for need in ("useLegacyPackaging", "libcdsprpc.so", "V73Skel.so", "XnnpackBackend"):
         assert need in said
+    assert "executorch-android-qnn:1.7.0" in said and "qnn-runtime" not in said  # It brings 2.51.
+    assert "qnn-runtime:2.53.+" in app.needs(pte.read(lowered.buffer), ["2.53.0"])["gradle"][-1]
     wide = hexport.lower(mlp(), X, SOC, "16a8w", [X], integer_io=True)
     assert "Java's Tensor has no uint16" in " ".join(hexport.inspect(wide.buffer)["app"]["steps"])
 
@@ -119,7 +121,7 @@ def test_an_app_that_is_too_old_fails_before_the_export():
         HtpPartitioner(compile_specs(SOC, app_qnn="2.47.0"))
     with pytest.raises(hexport.InvalidInputError, match="app_qnn must be a version"):
         hexport.lower(untraceable, X, app_qnn=2.5)
-    check(mlp(), X, app_qnn="2.49.0")
+    check(mlp(), X, app_qnn="2.51.0")
 
 
 @pytest.mark.slow
@@ -133,7 +135,7 @@ def test_lowering_with_another_release(qnn, package, tmp_path, monkeypatch):
         model, inputs, data = ZOO[name].build(), ZOO[name].inputs(), ZOO[name].calibration()
         lowered = hexport.lower(model, inputs, SOC, precision, data, strict=True, app_qnn=qnn)
         assert lowered.report.qnn_version.startswith(qnn) and lowered.verify() > db
-        if not releases.is_newer(qnn, "2.49"):  # The stock runtime here has that one.
+        if not releases.is_newer(qnn, "2.51"):  # The stock runtime here has that one.
             assert_matches(stock.run(lowered.buffer, inputs), eager(model, inputs), db)
 
 

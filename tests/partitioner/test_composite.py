@@ -63,6 +63,30 @@ def test_a_context_makes_the_round_trip(tmp_path, route):
     assert_matches(outer(*x), expected)
 
 
+@pytest.mark.parametrize("route", ["lower", "transform_and_lower", "to_edge"])
+def test_a_context_takes_the_methods_inputs_in_any_order(route, tmp_path):
+    inner, x = Function(lambda a, b, c: a - 2 * b + 4 * c), (r(2, 8), r(2, 8), r(2, 8))
+    (path,) = hexport.extract_contexts(export_file(inner, x), tmp_path)
+
+    def in_turn(m, a, b, c):
+        return m(c, a, b), m(a, b, c), m(b, a, c)
+
+    outer, expected = Function(in_turn, hexport.ContextBinary(path)), in_turn(inner, *x)
+    data = export_file(outer, x, route=route)
+    assert placement(data) == (3, [])
+    assert_matches(stock.run(data, x), expected)
+    assert_matches(hexport.load(data)(*x), expected)
+
+
+def test_an_edge_program_feeds_a_context_in_its_order(tmp_path):
+    inner, x = Function(lambda a, b: a - b), (r(2, 8), r(8))
+    (path,) = hexport.extract_contexts(export_file(inner, x), tmp_path)
+    outer = Function(lambda m, b, a: m(a, b), hexport.ContextBinary(path))
+    edge = to_edge(torch.export.export(outer, x[::-1]))
+    edge = edge.to_backend(HtpPartitioner(compile_specs(SOC)))
+    assert_matches(edge.exported_program().module()(*x[::-1]), inner(*x))
+
+
 def compiled_by_onnx_runtime(model, x):
     return back_ends.onnx_runtime()(workloads.Workload(model, [x], [], ""), "fp16")
 

@@ -31,7 +31,7 @@ class _Window:
     size: int
     steps: int
 
-    def clipped(self) -> "_Window":
+    def clipped(self) -> _Window:
         """A lone window reads no more than there is, however far past the input it reaches."""
         if self.steps > 1 or self.dilation > 1:
             return self

@@ -119,8 +119,8 @@ def dequantize_blocks(
     **__: Any,
 ) -> Value:
     stored, counts = _held(x), np.array(x.shape) // block
-    split = np.stack([counts, block], axis=1).ravel()
-    spread = np.stack([counts, np.ones_like(counts)], axis=1).ravel()
+    split = np.stack([counts, block], axis=1).ravel().tolist()
+    spread = np.stack([counts, np.ones_like(counts)], axis=1).ravel().tolist()
     offsets = 0 if zero_points is None else zero_points.array().reshape(spread)
     steps = scales.array().reshape(counts[0], -1)
     four_bits = low is not None and high is not None and _bits(low, high) == 4

@@ -76,7 +76,7 @@ Tile = _rearrangement(
 )  # fmt: skip
 Pad = _rearrangement(
     "Pad", lambda x, scheme, pad_amount: padded(x, pad_amount), parameters=("scheme", "pad_amount"),
-    shape=lambda x, scheme, pad_amount: tuple(map(sum, pad_amount, x)),
+    shape=lambda x, scheme, pad_amount: tuple(map(sum, pad_amount, x, strict=True)),
     bounds=lambda _, x: either(x, Bounds(0, 0, 1)), joins=True,
 )  # fmt: skip
 SpaceToDepth = _rearrangement("SpaceToDepth", _to_depth, shape=_deepened, parameters=["block_size"])

@@ -20,7 +20,7 @@ def _outcome(findings: list[checks.Finding], *more: str) -> Outcome:
     return Outcome(text, [asdict(finding) for finding in findings], all(f.ok for f in findings))
 
 
-def _in_full(device: "hexport.Device", findings: list[checks.Finding], path: str) -> Outcome:
+def _in_full(device: hexport.Device, findings: list[checks.Finding], path: str) -> Outcome:
     checkup = importlib.import_module("hexport.cli.checkup")  # PyTorch loads slowly.
     results = checkup.results(device)
     report = {

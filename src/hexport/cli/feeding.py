@@ -92,11 +92,11 @@ class Data:
     def __iter__(self) -> Iterator[Any]:
         return (sample.inputs for sample in self.samples())
 
-    def halves(self) -> tuple["Data", "Data"]:
+    def halves(self) -> tuple[Data, Data]:
         """Every other item, and the rest."""
         return replace(self, step=2), replace(self, first=1, step=2)
 
-    def limited(self, count: int | None) -> "Data":
+    def limited(self, count: int | None) -> Data:
         return replace(self, end=count and self.first + (count - 1) * self.step + 1)
 
     def first_whole(self) -> Sample:

@@ -51,7 +51,7 @@ def source_in(folder: Path) -> dict[str, Any]:
         noted = json.loads(files.read_text(folder / SOURCE, 2**20))
         if noted["version"] <= _VERSION:
             return {"model": str(noted["model"]), "kind": str(noted["kind"])}
-    except (ValueError, LookupError, TypeError):
+    except ValueError, LookupError, TypeError:
         raise InvalidInputError(f"{folder / SOURCE} is damaged or missing.") from None
     raise InvalidInputError(f"{folder} is from a newer hexport. Upgrade it.")
 

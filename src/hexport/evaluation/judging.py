@@ -41,7 +41,7 @@ class Powers(NamedTuple):
     noise: float
 
     @classmethod
-    def of(cls, expected: Any, found: Any) -> list["Powers"]:
+    def of(cls, expected: Any, found: Any) -> list[Powers]:
         pairs = zip(*(pytree.tree_leaves(side) for side in (expected, found)), strict=True)
         tensors = [(in_reals(a), in_reals(b)) for a, b in pairs if torch.is_tensor(a) and a.numel()]
         reals = [pair for pair in tensors if pair[0].is_floating_point()] or tensors

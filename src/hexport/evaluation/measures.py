@@ -64,7 +64,7 @@ def _labels(sample: Sample, like: Tensor) -> Tensor | None:
         return None
     try:
         return torch.as_tensor(sample.label).reshape(like.shape)
-    except (TypeError, ValueError, RuntimeError):
+    except TypeError, ValueError, RuntimeError:
         raise InvalidInputError(
             f"The label {sample.label!r:.40} does not give {like.numel()} number(s), as needed."
         ) from None

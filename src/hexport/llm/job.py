@@ -66,7 +66,7 @@ class TaughtJob(ContractJob):
         self._teacher = self.plans.pop(TEACHER)
         self.scorer = Scorer(self._teacher, self.contract.decoder)
 
-    def unrotated(self) -> "TaughtJob":
+    def unrotated(self) -> TaughtJob:
         """For when an operator that left the NPU has cut a stream, so that it cannot be turned."""
         again = TaughtJob(*self._arguments)
         again.rotates = False

@@ -49,7 +49,7 @@ def agreement(model: Any, ongoing: Conversation, tokens: Sequence[int], **encode
     singly = min(_SINGLY, len(tokens) - 1)
     expected = logits_of(model, tokens, singly + 1, **encoder)
     compare = functools.partial(_centred_sqnr, expected.shape[1])
-    return min(map(compare, expected, _in_steps(ongoing, tokens, singly)))
+    return min(map(compare, expected, _in_steps(ongoing, tokens, singly), strict=True))
 
 
 def _centred_sqnr(vocabulary: int, expected: torch.Tensor, found: torch.Tensor) -> float:

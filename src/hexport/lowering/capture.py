@@ -53,7 +53,7 @@ class Inputs:
     kwargs: dict[str, Any]
 
     @classmethod
-    def of(cls, given: Any) -> "Inputs":
+    def of(cls, given: Any) -> Inputs:
         """From a tuple of arguments, a dict of keyword arguments, or one tensor."""
         if isinstance(given, Inputs):
             args, kwargs = given.args, given.kwargs

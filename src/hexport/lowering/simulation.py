@@ -65,7 +65,7 @@ class Interface:
     buckets: Mapping[str, Buckets]
     image: ImageInput | None
 
-    def as_it_stands(self) -> "Interface":
+    def as_it_stands(self) -> Interface:
         """Lowering for the next SoC goes on to change the plans and their partitions."""
         plans = {name: copy.copy(plan) for name, plan in self.plans.items()}
         for plan in plans.values():

@@ -30,7 +30,7 @@ class LayerCycles:
     @classmethod
     def of(
         cls, method: str, share: Share, known: Mapping[tuple[str, str], Operator]
-    ) -> "LayerCycles":
+    ) -> LayerCycles:
         members = [known[method, name] for name in share.origins if (method, name) in known]
         module = next((each.module or each.node for each in members), "the inputs")
         return cls(method, module, [each.short_name for each in members], *share[1:])
