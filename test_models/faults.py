@@ -107,7 +107,10 @@ FAULTS = {
     ),
     "a narrow SiLU": Fault(
         lambda x: F.conv2d(F.silu(x).permute(0, 3, 1, 2), torch.eye(24)[..., None, None]),
-        [(1, 128, 8, 24)], "16a8w", ["reshape_swish"],
+        [(1, 128, 8, 24)], "16a8w", ["unfuse_swish"],
+    ),
+    "a SiLU of 10 rows": Fault(
+        lambda x: F.silu(_POINTWISE(x)), [(1, 96, 10, 10)], "16a8w", ["unfuse_swish"]
     ),
     "a long window": Fault(  # Without its pass, the compiler can hang.
         lambda x: (x * torch.hann_window(480_000)).relu() + torch.linspace(0, 1, 480_000),

@@ -33,7 +33,7 @@ EXPECTED = {
     "too small for fp16": "softplus prod.dim_int",
     # `x | True` is a constant, which leaves the NPU nothing to do.
     "it only passes data": "bitwise_or.Scalar",
-    # Faults of QNN 2.49.40, with no way round them.
+    # Faults of QNN, with no way round them.
     "its ElementWiseMultiply gives wrong values": "silu",
     "compiler failed on its Concat": "_upsample_nearest_exact3d.vec",
     "compiler failed on its Conv3d": "convolution conv_transpose3d.input",

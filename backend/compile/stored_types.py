@@ -37,6 +37,9 @@ class _Assigner:
         self.forms: dict[tuple[Tensor, AnyEncoding | None], Tensor] = {}
         self.clamped: set[Tensor] = set()
         """Their encodings do a clamp's work. The compiler loses it in a change of scale."""
+        self.inputs = set(graph.inputs)
+        self.moved_inputs: set[Tensor] = set()
+        """Only moves lie between them and the graph's inputs. A join forgets to rescale them."""
 
     def emit(
         self, like: Node, op: Operator, inputs: list[Tensor], outputs: list[Tensor], **params: Any
@@ -159,6 +162,8 @@ class _Assigner:
         only_moves = node.op.moves or node.op is ops.Concat
         if node.op.clamps or (only_moves and not self.clamped.isdisjoint(inputs)):
             self.clamped.add(outputs[0])
+        if node.op.moves and (inputs[0] in self.inputs or inputs[0] in self.moved_inputs):
+            self.moved_inputs.add(outputs[0])
 
     def as_integers(self, like: Node, tensor: Tensor) -> Tensor:
         if tensor.dtype != BOOL or tensor.is_constant:
@@ -210,7 +215,8 @@ class _Assigner:
         same_width = {tensor: encoding.widened(bits) for tensor, encoding in read.items()}
         if node.op is ops.Concat and result:  # Only a clamp at zero survives its own rescaling.
             clamped = (t for t in read if read[t].zero_point and self.made.get(t) in self.clamped)
-            same_width |= dict.fromkeys(clamped, result)
+            moved = (t for t in read if self.made.get(t) in self.moved_inputs)
+            same_width |= dict.fromkeys([*clamped, *moved], result)
             if any(tensor.shape[node.params["axis"]] == 1 for tensor in read):
                 same_width = dict.fromkeys(read, result)  # A single row can go in unscaled.
         variants = [same_width]

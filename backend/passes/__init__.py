@@ -111,7 +111,7 @@ PASSES = {
         domains.wide_tables_in_float,
         domains.within_domain,
         domains.clamp_apart,
-        domains.reshape_swish,
+        domains.unfuse_swish,
         domains.fold_long_rows,
         domains.norm_as_rows,
     ),

@@ -88,17 +88,21 @@ def clamp_apart(g: Rewriter, clamp: Node, layer: Node) -> Value:
     return x.combine(ops.Maximum, low).combine(ops.Minimum, high).encoded_as(clamp)
 
 
-def _is_a_narrow_swish(g: Rewriter, product: Node, sigmoid: Node) -> bool:
-    *_, width, depth = 1, *product.output.shape
-    is_narrow = width == 8 and depth <= costs.BLOCK_DEPTH and costs.bits_of(product) == 16
-    return is_narrow and sigmoid.inputs[0] in product.inputs
+def _is_a_risky_swish(g: Rewriter, product: Node, sigmoid: Node) -> bool:
+    *_, height, width, depth = 1, 1, *product.output.shape
+    is_narrow = width <= 8 and depth <= costs.BLOCK_DEPTH
+    is_risky = height > costs.BLOCK_HEIGHT and (is_narrow or height <= 12)
+    return is_risky and costs.bits_of(product) == 16 and sigmoid.inputs[0] in product.inputs
 
 
-@rewrite(Match(ops.Multiply, anything, Match(ops.Sigmoid), either_way=True), _is_a_narrow_swish)
-def reshape_swish(g: Rewriter, product: Node, sigmoid: Node) -> Value:
-    """In 16 bits, x * sigmoid(x) is wrong on a tall image of 8 columns and up to 32 channels."""
-    x = g.value(sigmoid.inputs[0]).reshape(*product.output.shape[:-2], 4, -1).stored()
-    return g.value(g.again(product, x, g.again(sigmoid, x)))
+@rewrite(Match(ops.Multiply, anything, Match(ops.Sigmoid), either_way=True), _is_a_risky_swish)
+def unfuse_swish(g: Rewriter, product: Node, sigmoid: Node) -> Value:
+    """Fused in 16 bits, x * sigmoid(x) is 0.28 off on a tall, narrow image or one of 9 to 12 rows.
+
+    A change of scale between the two keeps them apart.
+    """
+    gate = g.emit(ops.Cast, sigmoid.output, dtype=FLOAT, encoding=Encoding.covering(0, 1.01, 16))
+    return g.value(g.again(product, sigmoid.inputs[0], gate))
 
 
 def ends_in_slow_rows(g: Rewriter, node: Node) -> bool:

@@ -1,5 +1,7 @@
 """Graphs that Qualcomm's compiler accepts and computes wrongly, and the audit that finds more."""
 
+import random
+
 import faulty_compiler
 import pytest
 import torch
@@ -52,6 +54,55 @@ def test_every_pass_that_works_round_a_fault_has_a_known_one():
     required = {each.name for each in passes.PASSES[passes.Stage.FINISH] if not each.optional}
     named = {name for fault in FAULTS.values() for name in fault.passes}
     assert required - named == {"expand_attention", "linear_for_qnn", "fold_long_rows"}
+
+
+@pytest.fixture
+def unaudited(monkeypatch):
+    """As for a large graph whose forms are all cleared."""
+    monkeypatch.setattr(audit, "check", lambda *_: {})
+
+
+def drawn_images():
+    draw, heights = random.Random(0), [9, 10, 11, 12, 13, 29, 70]
+    return [
+        (draw.choice([3, 24, 32, 160]), h, draw.randint(1, w)) for h in heights for w in (8, 40)
+    ]
+
+
+@pytest.mark.parametrize("shape", drawn_images(), ids=str)
+def test_a_16_bit_silu_is_right_at_any_size(shape, unaudited):
+    model, x = nn.Sequential(nn.Conv2d(8, shape[0], 1), nn.SiLU()), (r(2, 8, *shape[1:]) * 3,)
+    plan = compiled_plan(model, x, "16a8w")
+    assert not plan.fallbacks
+    assert_matches(run_plan(plan, x), eager(model, x), 35)
+
+
+MOVES = {
+    "reshape": lambda x: x.reshape(1, 16, 4, 32),
+    "transpose": lambda x: x.transpose(1, 2),
+    "slice": lambda x: x[:, :4].reshape(1, 8, 4, 32),
+}
+
+
+@pytest.mark.parametrize("precision", ["8a8w", "16a8w"])
+@pytest.mark.parametrize("move", MOVES)
+def test_a_join_rescales_an_input_that_was_only_moved(move, precision, unaudited):
+    def joined(x, y):
+        return torch.cat([y, MOVES[move](x)], 1) + 0.5
+
+    x = r(1, 8, 8, 32)
+    inputs = x, torch.randn_like(MOVES[move](x)).contiguous() * 3
+    plan = compiled_plan(joined, inputs, precision, integer_io=True)
+    assert not plan.fallbacks
+    assert_matches(run_plan(plan, inputs), eager(joined, inputs), 25)
+
+
+def test_the_audit_lets_the_compiler_skip_a_rounding(monkeypatch):
+    """Its noise is past this input's range, and a Quantize before a Dequantize may be dropped."""
+    monkeypatch.setattr(forms, "cleared", lambda _: frozenset())
+    x = (-torch.rand(2, 6) / 10,)
+    plan = compiled_plan(lambda x: x.unbind(0), x, "16a8w", integer_io=True)
+    assert plan.partitions and not plan.fallbacks
 
 
 @pytest.fixture

@@ -178,9 +178,9 @@ CASES = {
     "clamp_apart": (
         lambda g, x: dense(g, x).clamped(-2, 3), ROWS, "FullyConnected Maximum Minimum"
     ),
-    "reshape_swish": (
-        lambda g, x: g.op(ops.Multiply, x, x.apply(ops.Sigmoid), encoding=STEPS), [r(1, 3, 8, 32)],
-        "Sigmoid Multiply",
+    "unfuse_swish": (
+        lambda g, x: g.op(ops.Multiply, x, x.apply(ops.Sigmoid), encoding=STEPS), [r(1, 9, 8, 32)],
+        "Sigmoid Cast Multiply",
     ),
     "fold_long_rows": (lambda g, x: x * g.constant(r(70_000)), [r(2, 70_000)], "Multiply"),
     "norm_as_rows": (rms_norm, [r(1, 3, 5, 8)], "RmsNorm"),
@@ -191,7 +191,6 @@ WHAT_ELSE_CHANGES = {
     "read_bytes_directly": lambda node: node.inputs[0].encoding == Encoding(8, 1.0),
     "fold_long_joins": lambda node: node.op is ops.Concat and node.output.shape == (1, 64, 8, 1024),
     "wide_tables_in_float": lambda node: node.op is ops.Gelu and node.needs_float,
-    "reshape_swish": lambda node: node.op is ops.Sigmoid and node.output.shape == (1, 3, 4, 64),
     "fold_long_rows": lambda node: node.op.commutes and node.output.shape == (1, 2, 1000, 70),
     "norm_as_rows": lambda node: node.op is ops.RmsNorm and node.output.shape == (15, 8),
     "tile_tokens": lambda node: node.op is ops.Gelu and node.output.shape == (1, 8, 8, 8),
