@@ -6,6 +6,8 @@ import torch.nn.functional as F
 from support import Function, check
 from torch import nn
 
+import hexport
+
 r = torch.randn
 
 
@@ -103,3 +105,9 @@ def test_reported_kind(name, precision, route):
 @pytest.mark.parametrize("soc", ["SA8295", "QCM6490"])
 def test_16_bit_norm_and_products_on_v68(soc):
     check(*CASES["fused projections"](), "16a8w", soc=soc)
+
+
+def test_a_model_with_a_generator_of_its_own_is_refused_by_name():
+    model = Function(lambda x: x + torch.randn(4, generator=torch.Generator().manual_seed(0)))
+    with pytest.raises(hexport.LoweringError, match=r"Generator.*as an input or a buffer"):
+        hexport.lower(model, torch.ones(4))

@@ -83,6 +83,14 @@ class Captured:
     inputs: Inputs | None
     exported: ExportedProgram
 
+    def __post_init__(self) -> None:
+        for spec in self.exported.graph_signature.input_specs:
+            if kind := getattr(spec.arg, "class_fqn", None):
+                raise LoweringError(
+                    f"The model uses a {kind}, and a file cannot hold one. "
+                    "Give the model what it gets from that as an input or a buffer."
+                )
+
 
 def run_eagerly(model: Exportable, inputs: Inputs, state: dict[int, torch.Tensor]) -> Any:
     """PyTorch's answer. Buffers change in `state`, not in the model."""
