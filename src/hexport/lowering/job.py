@@ -193,8 +193,9 @@ class Job:
     def _search(self, calibration: Calibration) -> None:
         least = -math.inf if self.request.threshold is None else self.request.threshold
         search = auto.Search(calibration, self.request.recipe(), least, self._aim)
-        self.recipe = search.best()
+        best = search.best()
         weighed = search.tradeoff() if self.request.tradeoff else ()
+        self.recipe = next((recipe for recipe, _, verdict in weighed if not verdict.missed), best)
         self.tradeoff = [
             Candidate(recipe.outline, int(cycles), figures, not missed, recipe == self.recipe)
             for recipe, cycles, (figures, missed) in weighed
