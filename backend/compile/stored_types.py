@@ -86,6 +86,9 @@ class _Assigner:
         """The encoding in which a computed tensor is best read."""
         planned, made = tensor.encoding, self.made.get(tensor, tensor).encoding
         chosen = made if made and (not planned or made.bits == planned.bits) else planned
+        if isinstance(chosen, Encoding) and isinstance(made, Encoding) and chosen.bits < made.bits:
+            # A Convert to fewer bits cannot make the steps finer.
+            chosen = replace(chosen, scale=max(chosen.scale, made.scale))
         return chosen.unsigned() if isinstance(chosen, Encoding) else None
 
     def result_encoding(self, node: Node) -> Encoding | None:

@@ -107,6 +107,7 @@ PASSES = {
         lines.move_rows_as_planes,
         joins.fold_long_joins,
         joins.gather_by_height,
+        joins.stack_rows_apart,
         domains.precise_sigmoid,
         domains.wide_tables_in_float,
         domains.within_domain,

@@ -1,11 +1,13 @@
 """Keeps pads, concatenations and gathers to the forms that HTP computes correctly."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
+from hexport.backend.analysis.costs import BLOCK_HEIGHT
 from hexport.backend.frontend.value import Value
-from hexport.backend.ir import ChannelEncoding, Node, Tensor, ops
+from hexport.backend.ir import ChannelEncoding, Encoding, Node, Tensor, ops
 from hexport.backend.passes.engine import Match, Rewriter, rewrite
 
 _LONGEST_ROW_BYTES = 7 * 2**17
@@ -32,6 +34,25 @@ def fold_long_joins(g: Rewriter, join: Node) -> Value:
     width = math.gcd(8, *(part.shape[-2] for part in join.inputs))
     parts = [g.value(part).reshape(batch, -1, width, depth).stored() for part in join.inputs]
     return g.value(g.again(join, *parts, axis=1))
+
+
+def _stacks_quantized_rows(g: Rewriter, reshape: Node, gather: Node) -> bool:
+    table, shape = gather.inputs[0], reshape.output.shape
+    picks_rows = len(table.shape) == 2 and gather.params["axis"] == 0
+    is_tall = shape[-1] == table.shape[-1] and math.prod(shape[:-2]) > BLOCK_HEIGHT
+    return picks_rows and is_tall and isinstance(gather.output.encoding, Encoding)
+
+
+@rewrite(Match(ops.Reshape, Match(ops.Gather)), when=_stacks_quantized_rows)
+def stack_rows_apart(g: Rewriter, reshape: Node, gather: Node) -> Tensor:
+    """Quantized rows that go from a Gather straight into an image over 8 high are misplaced."""
+    (table, index), shape, encoding = gather.inputs, reshape.output.shape, gather.output.encoding
+    assert isinstance(encoding, Encoding)
+    if encoding.bits == 8:  # In 16 bits, such indices would make HTP stream the whole table.
+        return g.again(gather, table, g.value(index).reshape(*shape[:-1]).stored())
+    low = g.value(gather.output).reshape(1, math.gcd(BLOCK_HEIGHT, index.size), -1, shape[-1])
+    wider = replace(encoding, scale=encoding.scale * 1.01)
+    return g.op(ops.Cast, g.value(low.stored()), encoding=wider).reshape(*shape).stored()
 
 
 def _around(gather: Node) -> tuple[int, int, bool]:

@@ -97,6 +97,29 @@ def test_a_join_rescales_an_input_that_was_only_moved(move, precision, unaudited
     assert_matches(run_plan(plan, inputs), eager(joined, inputs), 25)
 
 
+@pytest.mark.parametrize("precision", ["8a8w", "16a8w"])
+@pytest.mark.parametrize(
+    "shape", [(1, 256, 64), (2, 384, 256), (1, 768, 256), (12, 21, 96), (3, 128, 32)], ids=str
+)
+def test_many_embeddings_keep_their_places(shape, precision, unaudited):
+    places, width = r(shape[1:]), shape[2]
+    layers = nn.Embedding(500, width), nn.LayerNorm(width)
+    model = Function(lambda table, norm, x: norm(table(x) + places), *layers)
+    x = (torch.randint(500, shape[:2], dtype=torch.int32),)
+    plan = compiled_plan(model, x, precision)
+    assert not plan.fallbacks
+    assert_matches(run_plan(plan, x), eager(model, x), 28)
+
+
+def test_long_attention_in_8_bits_keeps_its_scale(unaudited):
+    x = r(1, 1, 16, 8) / 4, r(1, 1, 1200, 8) / 4, r(1, 1, 1200, 8) + 2
+    layers = nn.Sequential(nn.Linear(8, 8), nn.ReLU(), nn.Linear(8, 8))
+    attend = Function(lambda m, *x: m(nn.functional.scaled_dot_product_attention(*x)), layers)
+    plan = compiled_plan(attend, x, "8a8w")
+    assert not plan.fallbacks
+    assert_matches(run_plan(plan, x), eager(attend, x), 30)
+
+
 def test_the_audit_lets_the_compiler_skip_a_rounding(monkeypatch):
     """Its noise is past this input's range, and a Quantize before a Dequantize may be dropped."""
     monkeypatch.setattr(forms, "cleared", lambda _: frozenset())

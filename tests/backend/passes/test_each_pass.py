@@ -163,6 +163,11 @@ CASES = {
     "merge_pads": (lambda g, x: pad_axis(g, pad_axis(g, x, 1, 1, 0), 2, 0, 2), IMAGE, "Pad"),
     "pad_depth": (lambda g, x: pad_axis(g, x, 1, 1, 2), ROWS, "Concat"),
     "fold_long_joins": (lambda g, x: g.concat([x, x], 1), [r(1, 256, 1024)], "Concat"),
+    "stack_rows_apart": (
+        lambda g, x, at: g.op(ops.Gather, x, at, axis=0, encoding=STEPS).reshape(1, 16, 2, 8),
+        [r(5, 8), torch.arange(32).int() % 5],
+        "Gather Cast",
+    ),
     "gather_by_height": (
         lambda g, x, at: g.op(ops.Gather, x, at, axis=0),
         [*ROWS, torch.tensor([3, 0, 3]).int()],
