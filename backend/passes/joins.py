@@ -40,13 +40,14 @@ def _stacks_quantized_rows(g: Rewriter, reshape: Node, gather: Node) -> bool:
     table, shape = gather.inputs[0], reshape.output.shape
     picks_rows = len(table.shape) == 2 and gather.params["axis"] == 0
     is_tall = shape[-1] == table.shape[-1] and math.prod(shape[:-2]) > BLOCK_HEIGHT
-    return picks_rows and is_tall and isinstance(gather.output.encoding, Encoding)
+    return picks_rows and is_tall and isinstance(table.encoding or gather.output.encoding, Encoding)
 
 
 @rewrite(Match(ops.Reshape, Match(ops.Gather)), when=_stacks_quantized_rows)
 def stack_rows_apart(g: Rewriter, reshape: Node, gather: Node) -> Tensor:
     """Quantized rows that go from a Gather straight into an image over 8 high are misplaced."""
-    (table, index), shape, encoding = gather.inputs, reshape.output.shape, gather.output.encoding
+    (table, index), shape = gather.inputs, reshape.output.shape
+    encoding = table.encoding or gather.output.encoding
     assert isinstance(encoding, Encoding)
     if encoding.bits == 8:  # In 16 bits, such indices would make HTP stream the whole table.
         return g.again(gather, table, g.value(index).reshape(*shape[:-1]).stored())
