@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from hexport.backend.compat.export import caller_of
 from hexport.backend.errors import HexportError, LoweringError
@@ -92,12 +92,11 @@ def _renamed(binary: bytes, old: str, new: str) -> bytes:
     )
 
 
-def _restore_order(partition: ExportedProgram, call: Node, host: Graph) -> None:
+def _restore_order(partition: ExportedProgram, ordered: Sequence[Node], caller: Node) -> None:
     """PyTorch sorts a partition's inputs if all are the method's own, but a context's are fixed."""
-    inputs, data, _ = call.args
-    names, caller = [node.name for node in (data, *inputs)], caller_of(call, host)
+    names = [node.name for node in ordered]
     caller.args = tuple(sorted(caller.all_input_nodes, key=lambda node: names.index(node.name)))
-    for before, after in itertools.pairwise([data, *inputs]):
+    for before, after in itertools.pairwise(ordered):
         before.append(after)
     partition.graph_signature.input_specs.sort(key=lambda spec: names.index(spec.arg.name))
     partition.graph_module.recompile()
@@ -115,7 +114,7 @@ def found_in(exported: ExportedProgram, method: str) -> tuple[bytes, dict[str, A
     if sorted(given) != sorted(inputs) or taken != list(range(len(call.outputs))):
         raise LoweringError("A compiled context needs distinct inputs, and all its outputs used.")
     if given != inputs:
-        _restore_order(exported, node, host)
+        _restore_order(exported, [data, *inputs], caller_of(node, host))
     data = stored.tobytes()
     if not blob.is_wrapped(data):  # A user's binary. Each use needs a signature of its own.
         binary = data if call.graph == method else _renamed(data, call.graph, method)

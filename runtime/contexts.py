@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -108,6 +109,16 @@ def distinct(methods: Mapping[str, pte.MethodSpec]) -> dict[str, pte.Delegate]:
                 label = re.sub(r"[^A-Za-z0-9_]", "_", name)[:64]
                 found.setdefault(delegate.location, (f"{label}_{len(found)}", delegate))
     return dict(found.values())
+
+
+def are_shared(methods: Mapping[str, pte.MethodSpec]) -> bool:
+    """Whether several methods have their graphs in one context, and so share its weights."""
+    users = Counter(
+        location
+        for method in methods.values()
+        for location in {each.location for each in method.delegates if each.backend == QNN}
+    )
+    return max(users.values(), default=0) > 1
 
 
 def extract_contexts(source: files.PathLike | blob.Bytes, folder: files.PathLike) -> list[Path]:

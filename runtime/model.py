@@ -45,7 +45,7 @@ class Model:
             self._start({name: name for name in runnable})
         except QnnError as error:
             self._delegates.close()
-            if not copies and "Shared weights" in str(error):
+            if not copies and is_emulated() and contexts.are_shared(self._specs):
                 raise QnnError(
                     "The methods of this file share weights, which Qualcomm's emulator cannot "
                     "load. Run it on a device, or lower without share_weights to check it here."

@@ -46,7 +46,6 @@ def _linear(width: int) -> Callable[[Tensor], Tensor]:
 
 
 _POINTWISE, _DENSE = _conv(96, 96, 1, 1), _linear(32)
-_TABLE = _noise(256, 64)
 _COLUMN, _ROW = _conv(12, 10, 3, 3, padding=1), _conv(4, 10, 3, padding=1)
 _FAINT, _LARGE_BIAS = _noise(32, 32) * torch.logspace(-7, 0, 32)[:, None], _noise(32) * 20
 _LOGITS, _TWO_BEST = _noise(40_000, 8) / 9, 9.0 * (torch.arange(40_000) % 33_000 == 1500)
@@ -102,10 +101,6 @@ FAULTS = {
     ),
     "rows of 16": Fault(
         lambda x: x[torch.arange(500) * 7 % 300] * 2, [(300, 16)], "fp16", ["gather_by_height"]
-    ),
-    "256 embeddings": Fault(
-        lambda x: F.layer_norm(F.embedding((x > 0).int().sum(-1), _TABLE) + _TABLE, [64]),
-        [(1, 256, 8)], "16a8w", ["stack_rows_apart"],
     ),
     "a shallow RMS norm": Fault(
         lambda x: F.rms_norm(x, [24]), [(1, 11, 20, 24)], "fp16", ["norm_as_rows"]

@@ -133,7 +133,7 @@ def full_doctor(sdk, path, *more):
 
 def test_the_full_doctor_writes_one_file(plug, sdk, tmp_path, monkeypatch):
     standin, every = plug(soc="SM8650"), checkup._trials
-    kept = {("layers", "8a8w"), ("state", "fp16"), ("a wide clamp, not worked round", "fp16")}
+    kept = {("layers", "8a8w"), ("state", "fp16"), ("a SiLU of 10 rows, not worked round", "16a8w")}
     monkeypatch.setattr(
         checkup, "_trials", lambda soc: [t for t in every(soc) if (t.name, t.precision) in kept]
     )

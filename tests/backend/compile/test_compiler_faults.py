@@ -53,6 +53,7 @@ def test_a_known_fault_meets_the_passes_that_it_names(name):
 def test_every_pass_that_works_round_a_fault_has_a_known_one():
     required = {each.name for each in passes.PASSES[passes.Stage.FINISH] if not each.optional}
     named = {name for fault in FAULTS.values() for name in fault.passes}
+    named.add("stack_rows_apart")  # Its fault needs an input of integers, and has a test below.
     assert required - named == {"expand_attention", "linear_for_qnn", "fold_long_rows"}
 
 
