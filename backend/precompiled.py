@@ -95,7 +95,8 @@ def _renamed(binary: bytes, old: str, new: str) -> bytes:
 def _restore_order(partition: ExportedProgram, ordered: Sequence[Node], caller: Node) -> None:
     """PyTorch sorts a partition's inputs if all are the method's own, but a context's are fixed."""
     names = [node.name for node in ordered]
-    caller.args = tuple(sorted(caller.all_input_nodes, key=lambda node: names.index(node.name)))
+    sources = sorted(caller.all_input_nodes, key=lambda node: names.index(node.name))
+    caller.args = tuple(sources)
     for before, after in itertools.pairwise(ordered):
         before.append(after)
     partition.graph_signature.input_specs.sort(key=lambda spec: names.index(spec.arg.name))
