@@ -98,6 +98,7 @@ PASSES = {
         cleanup.merge_views,
         planes.transpose_twice,  # After the last merging of views, which would undo it.
         tiling.linear_for_qnn,
+        tiling.spread_mask,
         activations.unfuse_tanh,
         lines.fold_gates,
         windows.plain_windows,

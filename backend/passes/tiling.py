@@ -15,6 +15,7 @@ from hexport.backend.passes.engine import Choices, Match, Rewriter, rewrite, who
 _BLOCK_HEIGHT, _BLOCK_WIDTH = costs.BLOCK_HEIGHT, 4
 _SHORT_ROWS, _COST_OF_A_DOUBLING = 256, 0.03
 _FEWEST_TOKENS, _LONG_ROW = 16, 2**18
+_FEWEST_READERS, _LARGEST_SPREAD = 4, 2**18
 _GO_WITH_A_LEADER = ops.Add, ops.Multiply, ops.Select, ops.Reshape
 
 
@@ -214,3 +215,20 @@ def linear_for_qnn(g: Rewriter, layer: Node) -> Value:
     if _in_blocks(layer) or (x.rank == 4 and x.shape[1] > 1):
         return g.value(as_convolution(g, layer, x.reshape(*[1] * (4 - x.rank), *x.shape).stored()))
     return g.value(g.again(layer, x.reshape(-1, x.shape[-1]).stored(), *layer.inputs[1:]))
+
+
+def _adds_a_shared_row(g: Rewriter, add: Node) -> bool:
+    row, result = add.inputs[1], add.output
+    is_row = row.size == row.shape[-1] == result.shape[-1] < result.size <= _LARGEST_SPREAD
+    is_shared = g.uses[row] >= _FEWEST_READERS and not row.is_constant
+    return is_row and is_shared and costs.bits_of(add) == 16
+
+
+@rewrite(Match(ops.Add), when=_adds_a_shared_row, optional=True)
+def spread_mask(g: Rewriter, add: Node) -> Tensor:
+    """Broadcasting is slow in 16 bits, so a row that every head adds is repeated once for all."""
+    (x, row), shape = add.inputs, add.output.shape
+    spread = g.memory.setdefault(row, {})
+    if shape not in spread:
+        spread[shape] = g.value(row).expand(*shape).stored()
+    return g.again(add, x, spread[shape])

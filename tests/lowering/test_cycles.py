@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import SOC
+from support import SOC, Function, assert_matches
 from torch import nn
 
 import hexport
@@ -64,3 +64,21 @@ def test_the_command_estimates_a_large_file_only_if_asked(asked, compiles, tmp_p
     printed = capsys.readouterr().out
     assert ("Cycles" in printed) == ("Limited by" in printed) == asked
     assert (compiles.count("forward") > 1) == asked
+
+
+@pytest.mark.parametrize(("heads", "tokens", "width"), [(4, 128, 32), (6, 77, 16), (12, 200, 64)])
+def test_a_mask_that_the_heads_share_is_repeated_once(heads, tokens, width):
+    def masked(kept):
+        mask = torch.where(torch.arange(tokens) < kept, 0.0, -torch.inf).view(1, 1, 1, -1)
+        return *(torch.randn(1, heads, tokens, width) for _ in range(3)), mask
+
+    model = Function(nn.functional.scaled_dot_product_attention)
+    data = [masked(kept) for kept in (9, tokens, 9, 30, 9)]
+    spread, plain = (
+        hexport.lower(model, data[0], "QCS9100", "16a8w", data, strict=True, skip_passes=skipped)
+        for skipped in ([], ["spread_mask"])
+    )
+    assert spread.report.cycles < plain.report.cycles
+    x = data[0][:3] + masked(30)[3:]
+    assert_matches(hexport.load(spread.buffer)(*x), hexport.load(plain.buffer)(*x), 60)
+    assert_matches(hexport.load(spread.buffer)(*x), model(*x), 30)

@@ -1,5 +1,6 @@
 """Each pass alone, on a small graph: it keeps the values, and gives the shape that it promises."""
 
+import functools
 import math
 from pathlib import Path
 
@@ -123,6 +124,13 @@ CASES = {
         lambda g, x, z: (y := z + dense(g, x)).narrow(1, 0, 4) * y.narrow(1, 4, 4),
         [*ROWS, r(4, 8)],
         "FullyConnected StridedSlice StridedSlice Add StridedSlice StridedSlice Add Multiply",
+    ),
+    "spread_mask": (
+        lambda g, x, row: functools.reduce(
+            lambda total, _: g.op(ops.Add, total, row, encoding=STEPS), range(4), x
+        ),
+        [r(1, 3, 5, 7), r(1, 1, 1, 7)],
+        "Tile Add Add Add Add",
     ),
     "unfuse_tanh": (
         lambda g, x, z: (z + dense(g, x)).apply(ops.Tanh), [*ROWS, r(4, 8)],
