@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 from collections import defaultdict
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -64,7 +65,8 @@ def _recorded():
         for dtype, count in _SAMPLES.items():
             if not info.supports_dtype(dtype, "cpu"):
                 continue
-            samples = list(itertools.islice(info.sample_inputs("cpu", dtype), 400))
+            with mock.patch("inspect.stack", list):  # OpInfo would take minutes to find its test.
+                samples = list(itertools.islice(info.sample_inputs("cpu", dtype), 400))
             for sample in samples[:: -(-len(samples) // count) or 1]:
                 with torch.inference_mode(), _Recorder(calls), contextlib.suppress(RuntimeError):
                     info.op(sample.input, *sample.args, **sample.kwargs)
