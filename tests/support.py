@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import stock
 import torch
 from executorch.exir import to_edge, to_edge_transform_and_lower
@@ -35,6 +36,11 @@ class Function(torch.nn.Module):
 
     def forward(self, *inputs):
         return self.function(*self.parts, *inputs)
+
+
+def quick(count, cases):
+    """All but the first few are marked slow."""
+    return [*cases[:count], *(pytest.param(c, marks=pytest.mark.slow) for c in cases[count:])]
 
 
 def as_module(model):

@@ -104,6 +104,7 @@ def test_the_runner_gets_the_models_logits(family, precision, cache, db):
     assert_matches(found, expected, db)
 
 
+@pytest.mark.slow
 def test_the_weights_can_be_stored_once():
     model = tiny("llama", hidden_size=256, intermediate_size=1024)
     twice, once = (

@@ -54,12 +54,14 @@ def test_a_measure_of_ones_own_is_given_the_logits():
     assert sqnr(model(torch.tensor([unseen])).logits, given[0]) > 25
 
 
+@pytest.mark.slow
 def test_the_cpus_work_does_not_grow_with_the_context():
     short, long = (hexport.lower_llm(tiny("mistral"), SOC, context=n, chunk=2) for n in (16, 64))
     assert short.report.language.cpu_bytes == long.report.language.cpu_bytes
     assert len(long.report.language.cpu_bytes) == 3
 
 
+@pytest.mark.slow
 def test_rotation_saves_a_stream_with_an_outlier(monkeypatch):
     def divergence():
         file = lowered(with_an_outlier(), "16a8w", max_perplexity_ratio=None)
@@ -90,6 +92,7 @@ def test_a_chip_with_no_fp16():
     assert file.verify() > 18
 
 
+@pytest.mark.slow
 def test_an_operator_that_the_compiler_refuses_in_the_middle_of_a_layer(monkeypatch):
     real = stored_types.assign
 
@@ -103,6 +106,7 @@ def test_an_operator_that_the_compiler_refuses_in_the_middle_of_a_layer(monkeypa
     assert lowered(tiny("llama"), "16a8w").verify() > 20  # Its 8-bit weights alone leave 22 dB.
 
 
+@pytest.mark.slow
 def test_shards_and_learned_positions():
     for family in ("llama", "gpt2"):
         file = lowered(tiny(family), "16a8w", max_context_mb=0.04)

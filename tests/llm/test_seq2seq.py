@@ -66,6 +66,7 @@ def transcribe(data, features, count):
     ("settings", "opening"),
     [({"language": "French", "task": "translate"}, [FRENCH, TRANSLATE]), ({}, None)],
 )
+@pytest.mark.slow
 def test_whisper_with_the_language_and_the_task_chosen(settings, opening):
     model = whisper()
     file = hexport.lower_llm(model, SOC, strict=True, **settings)
@@ -92,6 +93,7 @@ def test_an_unknown_language_is_named():
         hexport.lower_llm(whisper(), SOC, language="German")
 
 
+@pytest.mark.slow
 def test_t5_on_prompts_of_several_lengths():
     model = t5()
     file = hexport.lower_llm(model, SOC, context=16, strict=True)

@@ -91,6 +91,7 @@ def compiled_by_onnx_runtime(model, x):
     return back_ends.onnx_runtime()(workloads.Workload(model, [x], [], ""), "fp16")
 
 
+@pytest.mark.slow
 def test_a_context_from_onnx_runtime():
     model, x = nn.Sequential(nn.Linear(8, 4), nn.Sigmoid()).eval(), (r(2, 8),)
     # In this process, it would set up and tear down the QNN library that hexport is using.

@@ -22,8 +22,14 @@ def check_specimen(name, precision, route):
     )
 
 
-@pytest.mark.parametrize("precision", LEAST_DB)
-@pytest.mark.parametrize("name", ZOO)
+@pytest.mark.parametrize(
+    ("name", "precision"),
+    [  # CI takes fp16, and the two quantized schemes in turn.
+        pytest.param(name, precision, marks=[pytest.mark.slow] * (place == 1 + n % 2))
+        for n, name in enumerate(ZOO)
+        for place, precision in enumerate(LEAST_DB)
+    ],
+)
 def test_through_lower(name, precision):
     check_specimen(name, precision, "lower")
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import SOC, Function, assert_matches, check, eager
+from support import SOC, Function, assert_matches, check, eager, quick
 
 import hexport
 from hexport.backend.analysis.accuracy import sqnr
@@ -82,10 +82,6 @@ def random_program(seed, sizes=(48, 120, 360), length=14):
     return program, (values[0],)
 
 
-def seeds(quick, total):
-    return [*range(quick), *(pytest.param(n, marks=pytest.mark.slow) for n in range(quick, total))]
-
-
 def file_on_the_npu(program, x, *settings):
     lowered = hexport.lower(Function(program), x, SOC, *settings, min_sqnr=None)
     # A softmax is multiplied by its length, and fp16 has no such number past 65504.
@@ -116,19 +112,19 @@ def check_in_16_bits(program, x, samples):
         assert_matches(stock.run(data, [inputs]), eager(program, (inputs,)), 28)
 
 
-@pytest.mark.parametrize("seed", seeds(40, 300))
+@pytest.mark.parametrize("seed", quick(20, range(300)))
 def test_fp16_at_other_scales(seed):
     program, (x,) = random_program(seed)
     check_in_fp16(program, x)
 
 
-@pytest.mark.parametrize("seed", seeds(40, 300))
+@pytest.mark.parametrize("seed", quick(20, range(300)))
 def test_16_bits_on_fresh_inputs(seed):
     program, (x,) = random_program(seed)
     check_in_16_bits(program, x, 64)
 
 
-@pytest.mark.parametrize("seed", seeds(1, 20))
+@pytest.mark.parametrize("seed", range(20))
 @pytest.mark.slow
 def test_tensors_over_one_mebibyte(seed):
     program, (x,) = random_program(seed, sizes=[2**12 * 135], length=8)
@@ -136,7 +132,7 @@ def test_tensors_over_one_mebibyte(seed):
     check_in_16_bits(program, x, 4)
 
 
-@pytest.mark.parametrize("seed", seeds(6, 60))
+@pytest.mark.parametrize("seed", quick(6, range(60)))
 def test_through_executorch(seed):
     check(*random_program(seed), route="to_edge")
 

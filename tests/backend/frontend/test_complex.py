@@ -121,6 +121,7 @@ def test_a_neural_operator_with_complex_weights():
 
 
 @pytest.mark.parametrize("route", ROUTES[:2])
+@pytest.mark.slow
 def test_the_logarithm_of_a_quiet_bin_is_right_though_the_example_had_none(route):
     bank, head = torch.eye(201)[::5], nn.Linear(41, 4)
 
@@ -138,6 +139,7 @@ def test_a_logarithm_with_a_floor_stays_on_the_npu():
     check(lambda x: stft(x).abs().log1p(), (r(1, 4000),), strict=True)
 
 
+@pytest.mark.slow
 def test_a_longer_transform_runs_on_the_cpu():
     model, x = Function(fft.rfft), r(LONGEST_ON_NPU * 2)
     lowered = hexport.lower(model, x)

@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 from generators import GENERATORS
-from support import LEAST_DB, Function, compiled_plan, eager, own_ranges, run_plan
+from support import LEAST_DB, Function, compiled_plan, eager, own_ranges, quick, run_plan
 
 CALLS_A_GRAPH = 8
 WHOLE_NUMBERS = {"integer_broadcast", "integer_reduction", "logic_broadcast"}
@@ -45,9 +45,7 @@ def check_calls(name, precision, seed):
         )
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 12))]
-)
+@pytest.mark.parametrize("seed", quick(1, range(12)))
 @pytest.mark.parametrize(
     ("name", "precision"),
     [(n, p) for n in GENERATORS for p in LEAST_DB if p == "fp16" or n not in WHOLE_NUMBERS],

@@ -16,6 +16,7 @@ from support import (
     export_file,
     placement,
     qnn_ops,
+    quick,
     run_plan,
 )
 from torch import nn
@@ -103,7 +104,7 @@ MODELS = {
 }
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", quick(2, ROUTES))
 @pytest.mark.parametrize("name", MODELS)
 def test_wholly_on_the_npu(name, route):
     # Decomposed, grid sampling turns coordinates into indices, which can flip in fp16.
@@ -117,7 +118,7 @@ def test_recurrent_layers_quantize(route):
     check(*MODELS["stacks"](), "16a8w", route)
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", quick(2, ROUTES))
 @pytest.mark.parametrize(
     "function",
     [

@@ -14,6 +14,7 @@ from support import (
     export_file,
     placement,
     qnn_ops,
+    quick,
 )
 from torch import nn
 
@@ -41,7 +42,7 @@ MASKINGS = {
 }
 
 
-@pytest.mark.parametrize("route", ROUTES[:2])
+@pytest.mark.parametrize("route", quick(1, ROUTES[:2]))
 @pytest.mark.parametrize(("precision", "db"), [("fp16", 45), ("16a8w", 40), ("8a8w", 20)])
 @pytest.mark.parametrize("name", MASKINGS)
 def test_masks_work_though_the_examples_masked_nothing(name, precision, db, route):
@@ -57,7 +58,7 @@ def test_masks_work_though_the_examples_masked_nothing(name, precision, db, rout
     assert_matches(stock.run(data, masked), eager(attend, masked), db - 8 * (precision != "fp16"))
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", quick(2, ROUTES))
 def test_attention_gives_zeros_for_a_row_that_is_all_masked(route):
     mask = r(2, 1, 20, 20) > 0
     mask[0, 0, 3] = mask[1] = False
@@ -77,7 +78,7 @@ def cubic_gelu(x):
     return 0.5 * x * (1 + torch.tanh(0.7978845608 * (x + 0.044715 * x**3)))
 
 
-@pytest.mark.parametrize("route", ROUTES)
+@pytest.mark.parametrize("route", quick(2, ROUTES))
 @pytest.mark.parametrize(
     "function",
     [

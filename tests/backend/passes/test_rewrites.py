@@ -76,6 +76,7 @@ def test_first_convolution(channels, kernel, stride, padding, height, width, pre
     assert_equal_values(model, (r(1, channels, height, width),), precision, LEAST_DB[precision])
 
 
+@pytest.mark.slow
 def test_rewrites_pay_and_tuning_never_costs():
     model, x = Block(6, 64).eval(), (r(1, 257, 384),)
     plain, default, tuned = (
