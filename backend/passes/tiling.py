@@ -219,9 +219,10 @@ def linear_for_qnn(g: Rewriter, layer: Node) -> Value:
 
 def _adds_a_shared_row(g: Rewriter, add: Node) -> bool:
     row, result = add.inputs[1], add.output
-    is_row = row.size == row.shape[-1] == result.shape[-1] < result.size <= _LARGEST_SPREAD
+    is_row = row.size == row.shape[-1] == result.shape[-1]
+    is_image = _FEWEST_TOKENS * row.size <= result.size <= _LARGEST_SPREAD
     is_shared = g.uses[row] >= _FEWEST_READERS and not row.is_constant
-    return is_row and is_shared and costs.bits_of(add) == 16
+    return is_row and is_image and is_shared and costs.bits_of(add) == 16
 
 
 @rewrite(Match(ops.Add), when=_adds_a_shared_row, optional=True)

@@ -129,7 +129,7 @@ CASES = {
         lambda g, x, row: functools.reduce(
             lambda total, _: g.op(ops.Add, total, row, encoding=STEPS), range(4), x
         ),
-        [r(1, 3, 5, 7), r(1, 1, 1, 7)],
+        [r(1, 4, 5, 7), r(1, 1, 1, 7)],
         "Tile Add Add Add Add",
     ),
     "unfuse_tanh": (
