@@ -13,8 +13,11 @@ from torch import randn as r
 from workloads import WORKLOADS
 
 import hexport
+from hexport.backend.formats import blob
 from hexport.backend.formats.specs import Options
 from hexport.backend.passes.state import ROW_WRITE
+from hexport.backend.qnn.system import describe
+from hexport.runtime import pte
 
 
 def mlp(width, layers):
@@ -150,14 +153,12 @@ def test_options_reach_the_file():
     assert context["graphs"]["forward"]["vtcm_mb"] == 2
 
 
-@pytest.mark.slow
-def test_dlbc_reaches_the_compiler():
-    model, x = nn.Conv2d(64, 64, 3), (r(1, 64, 256, 256),)
-    plain, compressed = (
-        hexport.lower(model, x, SOC, "8a8w", [x], vtcm_mb=2, dlbc=on).report.partitions[0]
-        for on in (False, True)
-    )
-    assert (plain.context_bytes, plain.estimate) != (compressed.context_bytes, compressed.estimate)
+@pytest.mark.parametrize("on", [False, True])
+def test_dlbc_reaches_the_compiler(on):
+    """QNN's estimate takes no notice of it, so QNN's own reading of the binary is asked."""
+    data = check(nn.Conv2d(8, 8, 3), (r(1, 8, 16, 16),), "8a8w", dlbc=on)
+    (delegate,) = pte.read(data)["forward"].delegates
+    assert describe(blob.unwrap(delegate.data)).graphs["forward"].dlbc is on
 
 
 def test_several_socs_read_the_calibration_once():
