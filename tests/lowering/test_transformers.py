@@ -3,7 +3,7 @@
 import pytest
 import torch
 import transformers as hf
-from support import check
+from support import check, quick
 from workloads import WORKLOADS, FirstOutput
 
 INDEX_CAST = ("_to_dim_order_copy",)
@@ -154,9 +154,7 @@ def test_one_delegate_through_executorch(name, route, request):
     check(*build(name), route=route, db=35)
 
 
-@pytest.mark.parametrize(
-    "route", ["lower", pytest.param("transform_and_lower", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("route", quick(1, ["lower", "transform_and_lower"]))
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_one_delegate_quantized(name, route):
     check(*build(name), "16a8w", route, db=20)

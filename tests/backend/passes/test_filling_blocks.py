@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from small_graphs import check_pass, graph_of, spelling
-from support import SOC, Function, check, compiled_plan, qnn_ops
+from support import SOC, Function, check, compiled_plan, qnn_ops, quick
 from torch import nn
 from torch import randn as r
 from wide_models import Detector
@@ -356,9 +356,7 @@ def a_thin_image_model(chance):
 
 @pytest.mark.parametrize(("precision", "db"), [("fp16", 45), ("16a8w", 33), ("8a8w", 20)])
 @pytest.mark.parametrize("draw", [a_sound_model, a_thin_image_model])
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 20))]
-)
+@pytest.mark.parametrize("seed", quick(2, range(20)))
 @pytest.mark.filterwarnings("error:.*(rewrites for speed|run in fp16)")
 def test_on_the_emulator(seed, draw, precision, db, monkeypatch):
     monkeypatch.setattr(passes, "ON_TRIAL", ())  # They must be right where they do not pay, too.

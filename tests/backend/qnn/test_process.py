@@ -9,7 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import SOC, Function, assert_matches, eager
+from support import SOC, Function, assert_matches, eager, quick
 from torch import nn
 from torch import randn as r
 
@@ -58,7 +58,7 @@ os._exit(7 if hexport.lower(torch.nn.Linear(4, 4), torch.randn(2, 4)).verify() >
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 7
 
 
-@pytest.mark.parametrize("rounds", [300, pytest.param(5000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", quick(1, [300, 5000]))
 def test_soak(rounds):
     x, models = r(2, 64), [nn.Linear(64, width) for width in (4, 60, 900)]
     files = [(hexport.lower(model, x, SOC).buffer, eager(model, (x,))) for model in models]
